@@ -1,0 +1,12 @@
+"""The backend for MXNet and Gluon."""
+
+from unigrad.registry import Plugin
+
+plugin = Plugin(
+    name="mxnet",
+    framework="mxnet",
+    packages=("mxnet",),
+    backend="unigrad_mxnet.backend:MXNetBackend",
+    kit="unigrad_mxnet.kit",
+    install='pip install ".[mxnet]" in the unigrad checkout',
+)

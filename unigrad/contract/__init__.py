@@ -1,0 +1,1 @@
+"""What a backend supplies: `backend` (arrays and autograd), `module` (models) and `taps` (the factored path)."""

@@ -1,0 +1,77 @@
+"""A framework's model, as the core sees it."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Hashable, Mapping
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any, Literal, NamedTuple
+
+Array = Any
+
+# `(name, layer, positional arguments, output) -> output`, after each call of a layer below the model.
+LayerHook = Callable[[str, Any, tuple[Any, ...], Any], Any]
+
+
+class Slot(NamedTuple):
+    """One array that a model holds. A tied one has a slot for each of its names."""
+
+    name: str  # The dotted path.
+    role: Literal["weight", "frozen", "state", "random"]
+    origin: Any  # The native parameter object: what users select by, and what makes two slots tied.
+
+
+class Run(NamedTuple):
+    """How one forward pass is to go."""
+
+    training: bool | None = None
+    # For a per-sample pass, the sample's index as an integer array of shape (1,). Random slots must then give
+    # each index its own draws, and a layer that uses batch statistics must raise `errors.batch_statistics`.
+    sample: Array | None = None
+    on_layer: LayerHook | None = None
+
+
+class Running(NamedTuple):
+    model: Any  # What to call, or to hand to a `Functional`'s function.
+    # Asked after the pass, still inside `running`: the new values of state and random slots, by position.
+    state: Callable[[], Mapping[int, Array]] = dict
+
+
+class Module(ABC):
+    """Made for each direct call, so it must be cheap; a prepared call keeps it."""
+
+    slots: list[Slot]
+    mutable = True  # Whether `write` changes the model itself.
+    unbuilt = False  # If true, the core runs one pass and adapts the model again. Slots without values are left out.
+
+    @abstractmethod
+    def read(self) -> list[Array]:
+        """Each slot's current array, not copied."""
+
+    @abstractmethod
+    def write(self, values: Mapping[int, Array]) -> Any:
+        """Set slots by position, and return the model. Arrays that were read earlier keep their values."""
+
+    @abstractmethod
+    def layers(self) -> Mapping[str, Any]:
+        """Every layer below the model, by dotted path."""
+
+    @abstractmethod
+    def running(self, arrays: list[Array], run: Run) -> AbstractContextManager[Running]:
+        """The model with one array for each slot, often its own. Whatever the pass does, the model is unchanged."""
+
+    def guard(self, training: bool | None) -> AbstractContextManager[Any]:
+        """Held around all passes of a call, for models that run again in the backward pass."""
+        return nullcontext()
+
+    def modes(self) -> Hashable:
+        """What a prepared call must trace again for, besides shapes: modes, and which weights are frozen."""
+        return None
+
+    def call(self, model: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        return model(*args, **kwargs)
+
+    def gradient_tree(self, gradients: list[Array | None]) -> Any:
+        """One gradient for each slot (`None` for state), nested as the optimiser expects.
+
+        `NotImplemented` stands for `(gradient, parameter)` pairs.
+        """
+        return NotImplemented

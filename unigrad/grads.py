@@ -1,0 +1,156 @@
+"""`Grads` and `Value`, the results that are more than an array."""
+
+from __future__ import annotations
+
+import io
+import math
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import numpy as np
+
+from unigrad.errors import ArgumentError, no_match
+
+if TYPE_CHECKING:
+    from unigrad.arguments.models import Models
+    from unigrad.contract.backend import Array
+
+
+class Value(NamedTuple):
+    """What `with_value=True` adds. `loss` is `None` where the call has none."""
+
+    loss: Any
+    output: Any
+
+
+@dataclass(frozen=True)
+class Source:
+    """All of a `Grads` but its arrays. Equal sources may replace each other, as in a loop's carry."""
+
+    models: Models = field(compare=False)
+    leading: int | None = 0  # Axes before the parameter's own; `None` if that differs between entries.
+    unused: tuple[str, ...] = field(default=(), compare=False)
+    method: str | None = field(default=None, compare=False)
+
+
+class _Missing(ArgumentError, KeyError):
+    __str__ = Exception.__str__
+
+
+class Grads(Mapping[str, Any]):
+    """An ordered, read-only mapping from parameter name to gradient."""
+
+    def __init__(
+        self, entries: Iterable[tuple[str, Array]], source: Source, sample_norms: Array | None = None
+    ) -> None:
+        self._entries = dict(entries)
+        self.source = source
+        self.sample_norms = sample_norms
+
+    def __getitem__(self, name: str) -> Array:
+        if name not in self._entries:
+            raise _Missing(str(no_match("gradient", str(name), self._entries)))
+        return self._entries[name]
+
+    def __contains__(self, name: object) -> bool:
+        return name in self._entries
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._entries)
+
+    def __len__(self) -> int:
+        return len(self._entries)
+
+    @property
+    def unused(self) -> tuple[str, ...]:
+        """The names that the loss does not reach. Their entries are zeros."""
+        return self.source.unused
+
+    @property
+    def method(self) -> str | None:
+        """How a per-sample result was computed: "factored", "vmap" or "loop"."""
+        return self.source.method
+
+    def flatten(self) -> Array:
+        """A vector, or a matrix with one row for each sample and output element."""
+        with self._scope():
+            xp, columns = self._xp, []
+            for array in self.values():
+                shape, leading = tuple(array.shape), self.source.leading
+                width = math.prod(shape[leading:])
+                columns.append(xp.reshape(array, (math.prod(shape[:leading]), width) if leading else (width,)))
+            return xp.concat(columns, axis=-1)
+
+    def norm(self) -> Array:
+        """The L2 norm of all entries together, accumulated in at least float32."""
+        with self._scope():
+            return self._xp.sqrt(sum(map(self._squares, self.values())))
+
+    def numpy(self) -> Grads:
+        to_numpy = self.source.models.backend.to_numpy
+
+        def convert(array: Array) -> np.ndarray | None:
+            return array if array is None or isinstance(array, np.ndarray) else to_numpy(array)
+
+        return Grads(((name, convert(g)) for name, g in self.items()), self.source, convert(self.sample_norms))
+
+    def tree(self) -> Any:
+        """For an optimiser: on JAX the parameters' own nest, elsewhere `(gradient, parameter)` pairs."""
+        with self._scope():
+            return self.source.models.gradient_tree(self._entries, self.source.leading or 0)
+
+    def store(self) -> None:
+        """Write `.grad` for a native torch or Gluon optimiser."""
+        if self.source.leading:
+            raise ArgumentError(
+                ".store() takes one gradient for each parameter, but this result has one for each sample or "
+                "output. Store the result of param_grad or clipped_grad."
+            )
+        self.source.models.store(self._entries)
+
+    def __repr__(self) -> str:
+        from rich.console import Console  # Slow to import, and seldom needed.
+        from rich.table import Table
+
+        backend = self.source.models.backend
+        table = Table("name", "shape", "dtype", "norm", box=None, pad_edge=False)
+        for name, array in self.items():
+            if not (isinstance(array, np.ndarray) or backend.is_array(array)):
+                table.add_row(repr(name)[1:-1], "", type(array).__name__, "")
+                continue
+            on_host = isinstance(array, np.ndarray)
+            norm = "unused" if name in self.unused else "traced"
+            if norm == "traced" and (on_host or backend.is_concrete(array)):
+                with self._scope():
+                    squares = self._squares(array)
+                norm = f"{math.sqrt((squares if on_host else backend.to_numpy(squares)).item()):.4g}"
+            dtype = array.dtype.name if on_host else backend.dtype(array)
+            table.add_row(repr(name)[1:-1], str(tuple(array.shape)), dtype, norm)
+        text = io.StringIO()
+        Console(file=text, width=1000, markup=False, emoji=False, color_system=None, force_jupyter=False).print(table)
+        return "\n".join(line.rstrip() for line in text.getvalue().splitlines())
+
+    @property
+    def _on_host(self) -> bool:
+        return all(isinstance(array, np.ndarray) for array in self.values())
+
+    @property
+    def _xp(self) -> Any:
+        from array_api_compat import numpy as host
+
+        return host if self._on_host else self.source.models.backend.xp
+
+    def _scope(self) -> Any:
+        return self.source.models.backend.scope(any("64" in str(array.dtype) for array in self._arrays()))
+
+    def _arrays(self) -> Iterator[Array]:
+        return (array for array in self.values() if hasattr(array, "dtype"))
+
+    def _squares(self, array: Array) -> Array:
+        if isinstance(array, np.ndarray):
+            return np.sum(np.square(np.abs(array), dtype=np.promote_types(np.abs(array[...].flat[:0]).dtype, "f4")))
+        backend = self.source.models.backend
+        size = backend.xp.abs(array)
+        size = backend.cast(size, "float64" if backend.dtype(size) == "float64" else "float32")
+        return backend.xp.sum(size * size)
