@@ -1,0 +1,1 @@
+"""The benchmark models in each framework, and the hand-written ways to their gradients."""
