@@ -1,0 +1,5 @@
+import typer
+
+from unigrad.cli.conformance import conformance
+
+typer.run(conformance)
