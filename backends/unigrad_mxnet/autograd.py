@@ -1,0 +1,96 @@
+"""Pullbacks through MXNet's own backward pass."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from unigrad.contract.backend import Arrays, Differentiable, Gradients, Pullback
+from unigrad_mxnet import private
+from unigrad_mxnet.intercept import mark, scope, watch
+from unigrad_mxnet.operators import op, tape
+from unigrad_mxnet.private import Array, mx
+from unigrad_mxnet.tape import current, recording, session, standing_in, untraced
+
+
+def gradients(outputs: Arrays, cotangents: Gradients, variables: Arrays) -> Gradients:
+    """`autograd.grad`, with `None` for a missing cotangent and for a variable that is not reached."""
+    heads: dict[int, tuple[Array, Array]] = {}
+    for output, cotangent in zip(outputs, cotangents, strict=True):
+        if cotangent is not None:
+            if id(output) in heads:  # MXNet would keep only the last.
+                cotangent = op("elemwise_add", cotangent, heads[id(output)][1])
+            heads[id(output)] = output, cotangent
+    pairs, reached = list(heads.values()), variables
+    with untraced():
+        try:
+            found = backward(pairs, reached)
+        except mx.MXNetError as error:
+            if "unreachable" not in str(error) and "not in a computational graph" not in str(error):
+                raise
+            pairs, reached = _connected(pairs, variables)
+            found = backward(pairs, reached)
+    private.label_fresh(found, session.call)
+    if found and (on := tape()):
+        inputs = [*(output for output, _ in pairs), *(cotangent for _, cotangent in pairs), *reached]
+        on.add("backward", inputs, {"heads": len(pairs)}, found, False)
+    by_variable = dict(zip(map(id, reached), found, strict=False))
+    return [by_variable.get(id(variable)) for variable in variables]
+
+
+def backward(pairs: list[tuple[Array, Array]], variables: Arrays) -> Arrays:
+    if not pairs or not variables:
+        return []
+    outputs, cotangents = zip(*pairs, strict=True)
+    # The graph is retained since it may hold the history of arrays that the caller still needs.
+    found = mx.autograd.grad(outputs, variables, cotangents, retain_graph=True, train_mode=True)
+    found = [g if type(g) is private.NDArray else g.tostype("default") for g in found]
+    return [g.as_np_ndarray() if isinstance(v, mx.np.ndarray) else g for g, v in zip(found, variables, strict=True)]
+
+
+def _connected(pairs: list[tuple[Array, Array]], variables: Arrays) -> tuple[list[tuple[Array, Array]], Arrays]:
+    """Those outputs and variables that have a path between them. Each marked variable has a name of its own."""
+    names = [_sources(variable).pop() for variable in variables]
+    sources = [_sources(output).intersection(names) for output, _ in pairs]
+    reached = set().union(*sources)
+    return (
+        [pair for pair, found in zip(pairs, sources, strict=True) if found],
+        [variable for variable, name in zip(variables, names, strict=True) if name in reached],
+    )
+
+
+def _sources(array: Array) -> set[str]:
+    try:
+        return set(mx.autograd.get_symbol(array).list_inputs())
+    except mx.MXNetError:  # It has no history.
+        return set()
+
+
+@contextmanager
+def differentiating(variables: Arrays) -> Iterator[Arrays]:
+    """Record for these marked variables. Yields the anchors that the backward pass has to ask for as well."""
+    before = session.marked, session.anchors
+    session.marked, session.anchors = set(map(id, variables)), []
+    try:
+        with recording(True):
+            yield session.anchors
+    finally:
+        session.marked, session.anchors = before
+
+
+class NativePullback(Pullback):
+    """First order. The variables are marked aliases, so the caller's buffers, `grad_req` and history stay."""
+
+    def __init__(self, fn: Differentiable, primals: Arrays, variables: Arrays) -> None:
+        self._wanted = mark([*primals, *variables])
+        primals, aliases = self._wanted[: len(primals)], self._wanted[len(primals) :]
+        with standing_in(variables, aliases), differentiating(self._wanted) as self._anchors:
+            outputs, aux = fn(primals, variables, self._watch)
+            self.outputs, self.aux = current(outputs), current(aux)
+
+    def _watch(self, array: Array) -> Array:
+        array, zeros = watch(array)
+        self._wanted.append(zeros)
+        return array
+
+    def pull(self, cotangents: Gradients) -> Gradients:
+        with scope():
+            return gradients(self.outputs, cotangents, self._wanted + self._anchors)[: len(self._wanted)]

@@ -1,0 +1,125 @@
+"""The MXNet backend."""
+
+import re
+from collections.abc import Hashable
+from contextlib import AbstractContextManager
+from typing import Any
+
+import numpy as np
+
+from unigrad import memory
+from unigrad.contract.backend import Array, Arrays, Backend, Differentiable, Pullback
+from unigrad.contract.module import Module
+from unigrad.errors import ArgumentError, UnigradError, UnsupportedError
+from unigrad_mxnet import intercept, namespace, operators, private
+from unigrad_mxnet.autograd import NativePullback
+from unigrad_mxnet.modules import GluonModule, overwrite
+from unigrad_mxnet.private import NDArray, mx
+from unigrad_mxnet.tape import recording, session
+
+
+class MXNetBackend(Backend):
+    name = "mxnet"
+    framework = mx
+    xp = namespace
+
+    # Arrays
+
+    def is_array(self, value: object) -> bool:
+        return isinstance(value, NDArray)
+
+    def dtype(self, array: Array) -> str:
+        return operators.dtype_of(array)
+
+    def device(self, array: Array) -> Hashable:
+        return array.ctx
+
+    def cast(self, array: Array, dtype: str) -> Array:
+        return operators.cast(array, dtype)
+
+    def from_numpy(self, array: np.ndarray, dtype: str, like: Array | None) -> Array:
+        if "complex" in dtype:
+            raise UnsupportedError(f"MXNet has no complex numbers, got {dtype}. Pass the two parts as real arrays.")
+        return namespace.asarray(array, dtype=_STORED_AS.get(dtype, dtype), device=None if like is None else like.ctx)
+
+    def to_numpy(self, array: Array) -> np.ndarray:
+        if self.dtype(array) == "bfloat16":
+            array = operators.constant("amp_cast", array, dtype="float32")
+        return array.asnumpy() if array.size else np.empty(array.shape, array.dtype)
+
+    def is_concrete(self, array: Array) -> bool:
+        return not (operators.in_call() and session.abstract)
+
+    def protect(self, array: Array, graph: bool) -> Array:
+        if not array.size:
+            return array
+        with recording(graph):
+            return operators.op("_copy", array)
+
+    def release(self, arrays: Arrays, graph: bool) -> Arrays:
+        results = []
+        for array in arrays:
+            if array.stype != "default":
+                array = array.tostype("default")
+            elif not private.claim_fresh(array, session.call):
+                array = self.protect(array, graph)
+            results.append(array if graph else operators.cut(array))
+        for array in results:
+            array.wait_to_read()  # So that a failing operator raises in this call.
+        return results
+
+    def capacity(self, like: Array) -> int:
+        ctx = like.ctx
+        return mx.context.gpu_memory_info(ctx.device_id)[1] if ctx.device_type == "gpu" else memory.host_capacity()
+
+    # Models
+
+    def adapt(self, value: object, like: Array | None) -> Module | None:
+        if isinstance(value, mx.gluon.Block | mx.gluon.Parameter | mx.gluon.ParameterDict):
+            return GluonModule(value, like if isinstance(like, NDArray) else None)
+        return None
+
+    def write(self, array: Array, value: Array) -> Array:
+        overwrite(array, value)
+        return array
+
+    def store(self, parameter: Any, gradient: Array) -> None:
+        copies = [parameter] if isinstance(parameter, NDArray) else private.copies(parameter)
+        array = next((copy for copy in copies if copy.ctx == gradient.ctx), copies[0])
+        if array.grad is None:
+            raise ArgumentError(
+                f".store() writes gradient buffers, but {getattr(parameter, 'name', 'an array')} has none. "
+                "Set its grad_req to 'write' or call attach_grad(), or leave it out with params=."
+            )
+        with recording(False):
+            gradient.copyto(array.grad)
+        private.mark_gradient_fresh(array)
+
+    # Autograd
+
+    def scope(self, double: bool) -> AbstractContextManager[Any]:
+        return intercept.scope()
+
+    def translate(self, error: Exception) -> UnigradError | None:
+        if found := isinstance(error, mx.MXNetError) and re.search(r"Operator (\w+) is non-diff", str(error)):
+            name = found[1].removeprefix("_backward_")
+            return UnsupportedError(
+                f"MXNet has no {'derivative' if name == found[1] else 'second derivative'} for the operator {name}. "
+                "Write that step with other operators, or detach its inputs."
+            )
+        return None
+
+    def vjp(
+        self, fn: Differentiable, primals: Arrays, variables: Arrays, *, graph: bool, watching: bool = False
+    ) -> Pullback:
+        with intercept.scope():
+            return NativePullback(fn, primals, variables)
+
+    # Kernels
+
+    def log_softmax(self, array: Array) -> Array:
+        return operators.op("log_softmax", array, axis=-1)
+
+
+# The dtypes that MXNet lacks or has few operators for.
+_STORED_AS = {"bool": "uint8", "int16": "int32", "uint16": "int32", "uint32": "int64", "uint64": "int64"}

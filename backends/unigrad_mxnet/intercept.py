@@ -1,0 +1,140 @@
+"""Puts the repairs and the tape between a model and MXNet, for the length of a call and for its thread only."""
+
+import functools
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from unigrad_mxnet import hybrid, private, repairs
+from unigrad_mxnet.operators import cut, full_like, in_call, op, tape
+from unigrad_mxnet.private import Array, NDArray, Patch, mx
+from unigrad_mxnet.tape import Tape, Trace, current, recording, session, untraced
+
+# Calls lend handles to arrays that other threads' calls would read, so they take turns.
+_turn = threading.RLock()
+
+
+@contextmanager
+def scope() -> Iterator[None]:
+    with _turn, recording(mx.autograd.is_recording()):
+        if in_call():
+            yield
+            return
+        undo = private.patch(_IN_CALLS)
+        try:
+            session.thread, session.call = threading.get_ident(), object()
+            yield
+        finally:
+            private.patch(undo)
+            session.thread, session.anchors = None, []
+
+
+@contextmanager
+def tracing(*, abstract: bool = False) -> Iterator[Trace]:
+    """Fills the trace on leaving. `abstract` says that it will be replayed on other values."""
+    outer, trace = session.tape, Trace()
+    on = outer or Tape()
+    nodes, effects, opaque = len(on.nodes), len(on.effects), len(on.opaque)
+    undo = [] if outer else private.patch(_IN_TRACES)
+    session.tape, session.abstract = on, session.abstract + abstract
+    try:
+        yield trace
+    finally:
+        session.tape, session.abstract = outer, session.abstract - abstract
+        private.patch(undo)
+    trace.nodes, trace.effects, trace.opaque = on.nodes[nodes:], on.effects[effects:], on.opaque[opaque:]
+
+
+def mark(arrays: list[Array]) -> list[Array]:
+    """Aliases without history that `autograd.grad` accepts as variables."""
+    with untraced():
+        aliases = [cut(array) for array in arrays]
+    if aliases:
+        # `autograd.grad` never writes to the buffers that marking asks for.
+        mx.autograd.mark_variables(aliases, [mx.nd.empty((1,))] * len(aliases))
+    if on := tape():
+        for array, alias in zip(arrays, aliases, strict=True):
+            on.add("mark", [array], {}, [alias], False)
+    return aliases
+
+
+def watch(array: Array) -> tuple[Array, Array]:
+    """The array again, and a variable whose gradient is the array's: MXNet gives no gradient for other nodes."""
+    (zeros,) = mark([full_like(array, 0)])
+    with recording(True):
+        return op("elemwise_add", array, zeros), zeros
+
+
+def _replacing(owner: Any, name: str, when: Callable[[], Any], replacement: Callable[..., Any]) -> Patch:
+    native = getattr(owner, name)
+
+    def either(*args: Any, **kwargs: Any) -> Any:
+        return replacement(native, *args, **kwargs) if when() else native(*args, **kwargs)
+
+    return owner, name, either
+
+
+def _custom_function(native: Callable[..., Any], function: Any, *inputs: Array) -> Any:
+    """MXNet stops copying a `Function`'s gradients at the first input that needs none, so all must need one."""
+    if len(inputs) > 1 and mx.autograd.is_recording():
+        watched = [watch(array) for array in inputs[:-1]]
+        session.anchors += [anchor for _, anchor in watched]
+        inputs = (*(array for array, _ in watched), inputs[-1])
+    if on := tape():
+        on.opaque.append(f"the custom autograd.Function {type(function).__name__}")
+    return native(function, *inputs)
+
+
+def _view(key_of: Callable[..., Any], native: Callable[..., Any], array: Array, *args: Any, **kwargs: Any) -> Array:
+    """The native view, listed as a slice and a reshape."""
+    with untraced():
+        result = native(array, *args, **kwargs)
+    if key := [part for part in key_of(*args) if part is not None]:
+        parts = [part if isinstance(part, slice) else slice(int(part), int(part) + 1 or None) for part in key]
+        ranges = [range(*part.indices(size)) for part, size in zip(parts, array.shape, strict=False)]
+        begin, step = tuple(r.start for r in ranges), tuple(r.step for r in ranges)
+        array = op("slice", array, begin=begin, end=tuple(r.stop if r.stop >= 0 else None for r in ranges), step=step)
+    assert session.tape
+    session.tape.add("Reshape", [array], {"shape": result.shape}, [result], mx.autograd.is_recording())
+    return result
+
+
+def _noting(kind: str, what: str, native: Callable[..., Any], *args: Any) -> Any:
+    getattr(session.tape, kind).append(what)
+    return native(*args)
+
+
+def _host_write(native: Callable[..., Any], array: Array, source: Any) -> None:
+    for forward in session.passes:
+        forward.before_write([array])
+    if session.tape and id(*current([array])) in session.tape.seen:
+        session.tape.effects.append("writes to an array in place")
+    native(array, source)
+
+
+_AT, _SLICE = private.ROW_VIEWS
+_VIEW_KEYS: dict[str, Callable[..., Any]] = {
+    "reshape": lambda *_: (),
+    _AT: lambda index: (index,),
+    _SLICE: lambda start, stop: (slice(start, stop),),
+    private.INDEXED_VIEW: lambda key: key,
+}
+_IN_CALLS = [
+    private.operator_patch(in_call, repairs.run),
+    _replacing(mx.gluon.HybridBlock, private.CALL_HYBRIDIZED, in_call, lambda _, block, *args: hybrid.call(block, args)),
+    _replacing(mx.autograd.Function, "__call__", in_call, _custom_function),
+    _replacing(NDArray, private.HOST_WRITE, in_call, _host_write),
+]
+_IN_TRACES = [
+    _replacing(NDArray, "detach", tape, lambda _, array: cut(array)),
+    *(_replacing(NDArray, name, tape, functools.partial(_view, key)) for name, key in _VIEW_KEYS.items()),
+    *(
+        _replacing(private.C_API, name, tape, functools.partial(_noting, "effects", "reads an array's values"))
+        for name in private.READS
+    ),
+    *(
+        _replacing(private.C_API, name, tape, functools.partial(_noting, "opaque", what))
+        for name, what in private.OPAQUE.items()
+    ),
+]
