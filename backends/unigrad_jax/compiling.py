@@ -1,0 +1,39 @@
+"""`jax.jit`, with the model's arrays as arguments."""
+
+from typing import Any
+
+import jax
+
+from unigrad.contract.backend import Array, Arrays, Stage
+from unigrad_jax import closures
+
+
+class Compiled:
+    """A closure that holds a variable either follows the model (weight decay) or keeps that one value (a target
+    network). A single trace cannot tell which, so the first change of such a variable brings a second trace.
+    """
+
+    def __init__(self, fn: Stage) -> None:
+        self._fn = fn
+        self._variables: Arrays = []
+        self._first_found: dict[int, Array] = {}
+        self._doubtful: list[int] = []
+        self._jitted = self._jit()
+
+    def __call__(self, arrays: Arrays, variables: Arrays) -> Arrays:
+        if any(variables[i] is not self._first_found[i] for i in self._doubtful):
+            self._jitted = self._jit()
+        self._variables = variables
+        return self._jitted(list(arrays), list(variables))
+
+    def _jit(self) -> Any:
+        def prepared(arrays: Arrays, values: Arrays) -> Arrays:
+            variables = self._variables
+            with closures.substituting(variables, values) as substitution:
+                results = substitution.operands(self._fn(arrays, values))
+            self._doubtful = [
+                i for i in substitution.used if self._first_found.setdefault(i, variables[i]) is variables[i]
+            ]
+            return results
+
+        return jax.jit(prepared)

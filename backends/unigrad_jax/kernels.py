@@ -1,0 +1,88 @@
+"""The array operations of the factored path that the array API lacks, or does slowly."""
+
+import itertools
+import math
+from functools import partial
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from unigrad import memory
+from unigrad.contract.backend import Array
+from unigrad.contract.taps import Window
+from unigrad_jax import private
+
+
+def _fills_on_host(shape: tuple[int, ...], *operands: Array) -> bool:
+    """Whether NumPy is to write this result, which spares it most of the page faults that XLA's memory takes."""
+    dtype = operands[0].dtype
+    if dtype not in (np.float32, np.float64) or math.prod(shape) * dtype.itemsize < memory.HUGE:
+        return False
+    if private.is_transformed():
+        return False
+    devices = set().union(*(operand.devices() for operand in operands))
+    return len(devices) == 1 and devices.pop().platform == "cpu"
+
+
+def _adopt(buffer: np.ndarray, like: Array) -> Array:
+    return jax.device_put(buffer, like.sharding if like.committed else None, may_alias=True)
+
+
+def outer_product(rows: Array, columns: Array) -> Array:
+    shape = (rows.shape[0], rows.shape[2], columns.shape[2])
+    if not _fills_on_host(shape, rows, columns):
+        return _outer_product(rows, columns)
+    left, right = np.asarray(rows).swapaxes(1, 2), np.asarray(columns)
+    with np.errstate(all="ignore"):
+        multiply = np.multiply if rows.shape[1] == 1 else np.matmul
+        return _adopt(multiply(left, right, out=memory.host_buffer(shape, rows.dtype.name)), rows)
+
+
+@jax.jit
+def _outer_product(rows: Array, columns: Array) -> Array:
+    rows = jnp.matrix_transpose(rows)
+    return rows * columns if columns.shape[1] == 1 else rows @ columns
+
+
+def scatter_rows(indices: Array, rows: Array, size: int) -> Array:
+    shape = (rows.shape[0], size, rows.shape[2])
+    if not _fills_on_host(shape, rows, indices):
+        return _scatter_rows(indices, rows, size)
+    buffer = memory.host_buffer(shape, rows.dtype.name)
+    buffer.fill(0)
+    samples, places, values = np.arange(len(buffer)), np.asarray(indices), np.asarray(rows)
+    with np.errstate(all="ignore"):
+        for step in range(places.shape[1]):  # Within one step no two samples share a row, so none is lost.
+            buffer[samples, places[:, step]] += values[:, step]
+    return _adopt(buffer, rows)
+
+
+@partial(jax.jit, static_argnames="size")
+def _scatter_rows(indices: Array, rows: Array, size: int) -> Array:
+    return jax.vmap(lambda i, r: jnp.zeros((size, r.shape[1]), r.dtype).at[i].add(r))(indices, rows)
+
+
+@partial(jax.jit, static_argnames="window")
+def patches(images: Array, window: Window) -> Array:
+    """By slices: `lax.conv_general_dilated_patches` is a grouped convolution, which XLA runs slowly on a CPU."""
+    first = 1 if window.channels_last else 2
+    space = slice(first, first + len(window.kernel))
+    padding = [(0, 0, 0)] * images.ndim
+    padding[space] = [(before, after, 0) for before, after in window.padding]
+    images = lax.pad(images, jnp.zeros((), images.dtype), padding)
+    views = []
+    for offset in itertools.product(*map(range, window.kernel)):
+        starts, stops, strides = [0] * images.ndim, list(images.shape), [1] * images.ndim
+        for axis, (k, size, dilation) in enumerate(
+            zip(offset, window.kernel, window.dilation, strict=True), first
+        ):
+            starts[axis] = k * dilation
+            stops[axis] -= (size - 1 - k) * dilation
+        strides[space] = window.stride
+        views.append(lax.slice(images, starts, stops, strides))
+    positions = math.prod(views[0].shape[space])
+    if window.channels_last:
+        return jnp.concat(views, axis=-1).reshape(len(images), positions, len(views) * images.shape[-1])
+    return jnp.stack(views, axis=2).reshape(len(images), images.shape[1] * len(views), positions)
