@@ -1,0 +1,55 @@
+"""A forward pass on a tape."""
+
+from typing import Any
+
+import tensorflow as tf
+
+from unigrad.contract.backend import Arrays, Differentiable, Gradients, Pullback
+from unigrad.errors import Defeated
+from unigrad_tensorflow import graphs, rules
+
+
+class TapePullback(Pullback):
+    def __init__(self, fn: Differentiable, primals: Arrays, variables: Arrays) -> None:
+        self._tape = tape = tf.GradientTape(persistent=True, watch_accessed_variables=False)
+        watched = []
+
+        def watch(array: Any) -> Any:
+            watched.append(_stand_in(tape, array))
+            return watched[-1]
+
+        with tape:
+            stand_ins = [_stand_in(tape, primal) for primal in primals]
+            tape.watch(variables)
+            outputs, self.aux = fn(stand_ins, variables, watch)
+            self.outputs = [tf.convert_to_tensor(output) for output in outputs]
+        self._sources = [*stand_ins, *variables, *watched]
+
+    def pull(self, cotangents: Gradients) -> Gradients:
+        pairs = [(y, g) for y, g in zip(self.outputs, cotangents, strict=True) if g is not None]
+        if not pairs or not self._sources:
+            return [None] * len(self._sources)
+        return rules.gradient(
+            self._tape.gradient, [y for y, _ in pairs], self._sources, [g for _, g in pairs]
+        )
+
+    def pull_many(self, cotangents: Gradients) -> Gradients:
+        given = [g for g in cotangents if g is not None]
+        if tf.executing_eagerly() and given[0].shape[0] < graphs.ROWS_WORTH_A_TRACE:
+            raise Defeated("so few rows take less time than tracing")
+        reached: list[bool] = []
+
+        def pull_one(rows: Arrays) -> Arrays:
+            gradients = self.pull(graphs.spread(rows, [g is not None for g in cotangents]))
+            reached[:] = [g is not None for g in gradients]
+            return [g for g in gradients if g is not None]
+
+        return graphs.spread(graphs.vectorise(pull_one, given), reached)
+
+
+def _stand_in(tape: Any, array: Any) -> Any:
+    stand_in = tf.identity(array)
+    tape.watch(stand_in)
+    if hasattr(array, "_keras_mask"):
+        stand_in._keras_mask = array._keras_mask
+    return stand_in

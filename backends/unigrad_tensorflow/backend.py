@@ -1,0 +1,116 @@
+"""TensorFlow's side of the contract."""
+
+from collections.abc import Callable, Hashable
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from unigrad.contract.backend import Array, Arrays, Backend, Differentiable, OneSample, Pullback, Stage
+from unigrad.contract.module import Module
+from unigrad.contract.taps import Tap
+from unigrad.errors import UnigradError, UnsupportedError
+from unigrad.grads import Grads
+from unigrad_tensorflow import graphs, kernels, namespace, private, rules
+from unigrad_tensorflow.autograd import TapePullback
+from unigrad_tensorflow.compiler import Compiled
+from unigrad_tensorflow.grads import NestableGrads
+from unigrad_tensorflow.modules import TensorFlowModule
+from unigrad_tensorflow.tap import tap
+
+rules.install()
+private.spare_from_autograph("unigrad", "unigrad_tensorflow", "optree")
+
+
+class TensorFlowBackend(Backend):
+    name = "tensorflow"
+    framework = tf
+    xp = namespace
+
+    def is_array(self, value: object) -> bool:
+        return isinstance(value, tf.Tensor | tf.Variable)
+
+    def dtype(self, array: Array) -> str:
+        return array.dtype.name
+
+    def device(self, array: Array) -> Hashable:
+        return array.device
+
+    def cast(self, array: Array, dtype: str) -> Array:
+        return array if array.dtype.name == dtype else tf.cast(array, dtype)
+
+    def from_numpy(self, array: np.ndarray, dtype: str, like: Array | None) -> Array:
+        values = np.asarray(array, tf.as_dtype(dtype).as_numpy_dtype)
+        return namespace.asarray(values, device=None if like is None else like.device)
+
+    def to_numpy(self, array: Array) -> np.ndarray:
+        return np.asarray((tf.cast(array, tf.float32) if array.dtype == tf.bfloat16 else array).numpy())
+
+    def is_concrete(self, array: Array) -> bool:
+        return tf.executing_eagerly() and not tf.is_symbolic_tensor(array)
+
+    def protect(self, array: Array, graph: bool) -> Array:
+        return tf.convert_to_tensor(array) if isinstance(array, tf.Variable) else array
+
+    def release(self, arrays: Arrays, graph: bool) -> Arrays:
+        return [self.protect(array, graph) for array in arrays]
+
+    def adapt(self, value: object, like: Array | None) -> Module | None:
+        return TensorFlowModule(value) if isinstance(value, tf.Module) else None
+
+    def is_frozen(self, array: Array) -> bool:
+        return isinstance(array, tf.Variable) and not array.trainable
+
+    def write(self, array: Array, value: Array) -> Array:
+        if not isinstance(array, tf.Variable):
+            return value
+        array.assign(value)
+        return array
+
+    def wrap_grads(self, grads: Grads) -> Grads:
+        return NestableGrads.of(grads) if grads else grads
+
+    def transforming(self) -> bool:
+        return private.recording()
+
+    def translate(self, error: Exception) -> UnigradError | None:
+        text = str(error)
+        if isinstance(error, LookupError) and ("gradient registry" in text or "No gradient defined" in text):
+            return UnsupportedError(
+                f"Every operation on the way needs a derivative, but TensorFlow lacks one: {text} "
+                "Give it one with tf.custom_gradient, or cut the path there with tf.stop_gradient."
+            )
+        return None
+
+    def vjp(
+        self, fn: Differentiable, primals: Arrays, variables: Arrays, *, graph: bool, watching: bool = False
+    ) -> Pullback:
+        return TapePullback(fn, primals, variables)
+
+    def prefers_loop(self, batch_size: int) -> bool:
+        return tf.executing_eagerly() and batch_size < graphs.ROWS_WORTH_A_TRACE
+
+    def vmap(self, fn: Callable[[Arrays], Arrays], batch: Arrays) -> Arrays:
+        return graphs.vectorise(fn, batch)
+
+    def tap(
+        self,
+        fn: OneSample,
+        batch: Arrays,
+        variables: Arrays,
+        *,
+        rules: bool,
+        graph: bool,
+        afford: Callable[[int], None],
+    ) -> tuple[list[list[Tap]], Array, Arrays]:
+        return tap(fn, batch, variables, rules, afford)
+
+    def compile(self, fn: Stage, arrays: Arrays, variables: Arrays) -> Stage:
+        return Compiled(fn, arrays, variables)
+
+    def log_softmax(self, array: Array) -> Array:
+        return tf.nn.log_softmax(array)
+
+    outer_product: Any = staticmethod(kernels.outer_product)
+    scatter_rows: Any = staticmethod(kernels.scatter_rows)
+    patches: Any = staticmethod(kernels.patches)

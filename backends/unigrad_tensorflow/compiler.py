@@ -1,0 +1,125 @@
+"""`ug.prepare`: a graph, and XLA where that proves faster."""
+
+import math
+import re
+import time
+from typing import Any
+
+import tensorflow as tf
+
+from unigrad.contract.backend import Arrays, Stage
+from unigrad.errors import Defeated
+from unigrad_tensorflow import graphs, private
+
+_CALLS_BEFORE_XLA = 2  # A step that is called once or twice would never earn back the compilation.
+_TRIALS = 3
+# XLA draws other numbers, drops checks, and a trial run must have no effects.
+_NOT_FOR_XLA = re.compile(
+    f"{graphs.WRITES.pattern}|{graphs.PYTHON.pattern}|.*(Random|Normal|Multinomial|Rng|Print).*|Assert|CheckNumerics.*"
+)
+# An index out of range is an error in these, but XLA clamps it.
+_LOOKUPS = (
+    "GatherV2",
+    "ResourceGather",
+    "SparseSoftmaxCrossEntropyWithLogits",
+    "GatherNd",
+    "ResourceGatherNd",
+)
+
+
+class Compiled:
+    def __init__(self, fn: Stage, arrays: Arrays, variables: Arrays) -> None:
+        # A variable is captured, and so has its current value. A plain tensor has to be an argument.
+        self._passed = [p for p, variable in enumerate(variables) if not isinstance(variable, tf.Variable)]
+        self._captured = [(p, variable) for p, variable in enumerate(variables) if p not in self._passed]
+        self._specs = [tf.TensorSpec(a.shape, a.dtype) for a in self._arguments(arrays, variables)]
+
+        def body(*arguments: Any) -> Arrays:
+            values = list(variables)
+            for position, value in zip(self._passed, arguments[len(arrays) :], strict=True):
+                values[position] = value
+            with graphs.inlining():
+                outputs = [tf.convert_to_tensor(y) for y in fn(list(arguments[: len(arrays)]), values)]
+            self._count = len(outputs)
+            return [*outputs, *_indices_in_range(outputs)]
+
+        self._graph = graphs.trace(body, *self._specs)
+        captured = {id(tensor) for tensor, _ in self._graph.graph.captures}
+        if any(id(variables[position]) in captured for position in self._passed):
+            raise Defeated(
+                "the model also reads a parameter through a closure, where a graph would freeze it"
+            )
+        self._xla: Any = None
+        self._calls = 0
+        self._fn = fn
+
+    def _arguments(self, arrays: Arrays, variables: Arrays) -> Arrays:
+        return [*map(tf.convert_to_tensor, arrays), *(variables[position] for position in self._passed)]
+
+    def __call__(self, arrays: Arrays, variables: Arrays) -> Arrays:
+        if any(variables[position] is not variable for position, variable in self._captured):
+            return self._fn(arrays, variables)  # The graph holds other variables than these.
+        arguments = self._arguments(arrays, variables)
+        if tf.executing_eagerly() and not private.recording():
+            self._calls += 1
+            if self._calls == _CALLS_BEFORE_XLA + 1:
+                self._xla = self._xla_if_faster(arguments)
+            if self._xla is not None:
+                results = private.call(self._xla, arguments)
+                if all(results[self._count :]):
+                    return results[: self._count]
+        return private.call(self._graph, arguments)[: self._count]
+
+    def _xla_if_faster(self, arguments: Arrays) -> Any:
+        """On a CPU it makes dense layers faster, and per-sample convolutions many times slower."""
+        graph = self._graph.graph
+        inner = {node.op for node in private.inner_nodes(graph)}
+        kinds = inner | {op.type for op in graph.get_operations()}
+        if any(map(_NOT_FOR_XLA.fullmatch, kinds)) or inner.intersection(_LOOKUPS):
+            return None
+        try:
+            xla = graphs.trace(self._graph, *self._specs, jit_compile=True)
+            private.call(xla, arguments)
+            plain = _best_time(self._graph, arguments, math.inf)
+            return xla if _best_time(xla, arguments, 2 * plain) < plain else None
+        except (
+            tf.errors.OpError,
+            ValueError,
+        ):  # XLA lacks an operation, or the variables are on several devices.
+            return None
+
+
+def _best_time(function: Any, arguments: Arrays, hopeless: float) -> float:
+    best = math.inf
+    for _ in range(_TRIALS):
+        start = time.perf_counter()
+        private.call(function, arguments)
+        tf.test.experimental.sync_devices()
+        best = min(best, time.perf_counter() - start)
+        if best > hopeless:
+            break
+    return best
+
+
+def _indices_in_range(outputs: Arrays) -> Arrays:
+    """Nothing, or one flag for all the lookups that the outputs depend on."""
+    pending, seen, flags = [output.op for output in outputs], set(), []
+    while pending:
+        op = pending.pop()
+        if op not in seen:
+            seen.add(op)
+            pending += [tensor.op for tensor in op.inputs]
+            if op.type in _LOOKUPS:
+                indices = op.inputs[1]
+                flags.append(tf.reduce_all((indices >= 0) & (indices < tf.cast(_bound(op), indices.dtype))))
+    return [tf.reduce_all(flags)] if flags else []
+
+
+def _bound(op: Any) -> Any:
+    table, indices = op.inputs[:2]
+    shape = tf.raw_ops.VariableShape(input=table) if table.dtype == tf.resource else tf.shape(table)
+    if op.type.endswith("Nd"):
+        return shape[: tf.shape(indices)[-1]]
+    if op.type == "ResourceGather":
+        return shape[op.get_attr("batch_dims")]
+    return shape[op.inputs[2] if op.type == "GatherV2" else -1]

@@ -1,0 +1,26 @@
+"""Keras 3 on whichever backend it runs: the guest of `unigrad.registry`. It imports no TensorFlow."""
+
+from collections.abc import Callable
+from typing import Any
+
+import keras
+
+from unigrad.contract.backend import Backend
+from unigrad.contract.module import Module
+from unigrad_tensorflow.keras.module import KerasModule
+
+
+def active_backend() -> str:
+    return keras.backend.backend()
+
+
+def adapt(value: object, backend: Backend) -> Module | None:
+    return KerasModule(value) if isinstance(value, keras.Layer | keras.Variable) else None
+
+
+def adapt_loss(loss: Any) -> Callable[[Any, Any], Any] | None:
+    """Keras's losses take the targets first."""
+    library = (getattr(loss, "__module__", None) or "").startswith(("keras.src.losses", "keras.src.metrics"))
+    if isinstance(loss, type) or not (library or isinstance(loss, keras.Loss)):
+        return None
+    return lambda output, targets: loss(targets, output)

@@ -1,0 +1,88 @@
+"""Every private Keras API that unigrad uses, and why."""
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import keras
+from keras.src import backend as keras_backend
+from keras.src.backend.common import get_stateless_scope
+from keras.src.backend.common.masking import get_keras_mask, set_keras_mask
+from keras.src.utils.naming import to_snake_case
+
+__all__ = ["get_stateless_scope"]
+
+# The method in which a layer finds the `training` that it inherits. No public way reaches a layer that
+# the user's own function calls.
+CONTEXT_METHOD = "_get_call_context"
+
+
+def with_training(layer: Any, training: Callable[[], bool | None]) -> Callable[[], Any]:
+    """A `CONTEXT_METHOD` that acts as if an enclosing layer had been called with `training`."""
+
+    def get_call_context() -> Any:
+        context = getattr(type(layer), CONTEXT_METHOD)(layer)
+        if context.get_value("training") is None:
+            context.set_value("training", training())
+        return context
+
+    return get_call_context
+
+
+def children(layer: Any) -> list[Any]:
+    """Only a `Model` lists its layers in public."""
+    return layer._layers
+
+
+def own_variables(layer: Any) -> Iterator[tuple[Any, Any, str]]:
+    """`(variable, its holder, kind)`. The public lists mix frozen weights with statistics, and all depths."""
+    for variable in layer._trainable_variables:
+        yield variable, variable, "weight"
+    for variable in layer._non_trainable_variables:
+        yield variable, variable, "state"
+    for generator in layer._seed_generators:
+        yield generator.state, generator, "random"
+
+
+def own_metrics(layer: Any) -> list[Any]:
+    return layer._metrics
+
+
+def stored_value(variable: Any) -> Any:
+    """The backend's array, which `.value` hides behind a scope or a cast."""
+    return variable._value
+
+
+def assign_past_scope(variable: Any, value: Any) -> None:
+    variable._direct_assign(value)
+
+
+def has_run(layer: Any) -> bool:
+    """`built` can be true of a model whose layers still wait for their first input."""
+    return layer._called
+
+
+def default_name(kind: type) -> str:
+    return to_snake_case(kind.__name__)
+
+
+def was_given_name(layer: Any) -> bool:
+    """Tells `Embedding(name="embedding")` from the same name made up by Keras."""
+    arguments = getattr(layer, "_auto_config", None)
+    return arguments is not None and arguments.config.get("name") is not None
+
+
+def keep_masks(old: Any, new: Any) -> None:
+    """A mask travels as a hidden attribute of its tensor, which a replacement lacks."""
+    for before, after in zip(keras.tree.flatten(old), keras.tree.flatten(new), strict=False):
+        if after is not before and (mask := get_keras_mask(before)) is not None:
+            set_keras_mask(after, mask)
+
+
+def wrap_convolution(wrap: Callable[[Any], Any]) -> None:
+    """Replace the function behind `keras.ops.conv` and every convolution layer by `wrap` of it."""
+    keras_backend.ops.nn.conv = wrap(keras_backend.ops.nn.conv)
+
+
+def call_parameters(layer: Any) -> Any:
+    """`inspect.signature(layer.call).parameters`, which Keras has worked out already."""
+    return layer._call_signature.parameters

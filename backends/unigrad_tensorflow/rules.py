@@ -1,0 +1,104 @@
+"""Gradient functions that replace TensorFlow's during unigrad's own backward passes, and nowhere else."""
+
+import functools
+import threading
+from collections.abc import Callable
+from typing import Any
+
+import tensorflow as tf
+
+from unigrad.contract.taps import contraction_equation
+from unigrad_tensorflow import private
+
+_thread = threading.local()
+
+
+def gradient(native: Any, outputs: list[Any], sources: list[Any], cotangents: list[Any]) -> list[Any]:
+    """`tape.gradient` or `tf.gradients` under these rules, with dense results."""
+    before, _thread.pulling = getattr(_thread, "pulling", False), True
+    try:
+        gradients = native(outputs, sources, cotangents)
+    finally:
+        _thread.pulling = before
+    return [tf.convert_to_tensor(g) if isinstance(g, tf.IndexedSlices) else g for g in gradients]
+
+
+def _flat(native: Any, op: Any, g: Any) -> Any:
+    """TensorFlow gives `None`, as for a cut, where the derivative is a true zero."""
+    return [tf.zeros_like(x) for x in op.inputs]
+
+
+def _convolution(
+    for_images: Any, for_kernel: Any, names: tuple[str, ...], native: Any, op: Any, g: Any
+) -> Any:
+    """TensorFlow computes both gradients, even where the tape wants one, and fails on a default `data_format`."""
+    skipped = private.skipped_inputs(op)
+    images, kernel = op.inputs
+    options = {name: op.get_attr(name) for name in ("strides", "padding", "dilations", "data_format", *names)}
+    return [
+        None if 0 in skipped else for_images(tf.shape(images), kernel, g, options),
+        None if 1 in skipped else for_kernel(images, tf.shape(kernel), g, options),
+    ]
+
+
+def _raw(op: Any, *names: str) -> Callable[..., Any]:
+    return lambda a, b, g, options: op(**dict(zip(names, (a, b), strict=True)), out_backprop=g, **options)
+
+
+def _convolution_rule(for_images: Any, for_kernel: Any, *names: str) -> Any:
+    images, kernel = _raw(for_images, "input_sizes", "filter"), _raw(for_kernel, "input", "filter_sizes")
+    return functools.partial(_convolution, images, kernel, names)
+
+
+def _bias(native: Any, op: Any, g: Any) -> Any:
+    return [g, None] if 1 in private.skipped_inputs(op) else native(op, g)
+
+
+def _batch_matmul(native: Any, op: Any, g: Any) -> Any:
+    """As `_convolution`, for a dense layer on sequences."""
+    if 1 in private.skipped_inputs(op) and not (op.get_attr("adj_x") or g.dtype.is_complex):
+        weight = op.inputs[1]
+        if weight.shape.rank == 2:
+            return [tf.matmul(g, weight, transpose_b=not op.get_attr("adj_y")), None]
+    return native(op, g)
+
+
+def _einsum(native: Any, op: Any, g: Any) -> Any:
+    """As `_convolution`, for an einsum layer."""
+    if 1 in private.skipped_inputs(op) and tf.executing_eagerly() and not g.dtype.is_complex:
+        x, weight = op.inputs
+        equation = contraction_equation(tf.compat.as_str(op.get_attr("equation")), x.shape, weight.shape)
+        if equation:
+            left, right, output = equation.replace("->", ",").split(",")
+            if set(left) <= set(right + output):
+                return [tf.einsum(f"{output},{right}->{left}", g, weight), None]
+    return native(op, g)
+
+
+def _during_pulls(rule: Any, native: Any) -> Any:
+    def gradient_function(op: Any, *cotangents: Any) -> Any:
+        if getattr(_thread, "pulling", False):
+            return rule(native, op, *cotangents)
+        return [None] * len(op.inputs) if native is None else native(op, *cotangents)
+
+    return gradient_function
+
+
+@functools.cache
+def install() -> None:
+    raw = tf.raw_ops
+    rules = {
+        **dict.fromkeys(("Round", "Rint", "Floor", "Ceil"), _flat),
+        "Conv2D": _convolution_rule(raw.Conv2DBackpropInput, raw.Conv2DBackpropFilter, "explicit_paddings"),
+        "Conv3D": _convolution_rule(raw.Conv3DBackpropInputV2, raw.Conv3DBackpropFilterV2),
+        "DepthwiseConv2dNative": _convolution_rule(
+            raw.DepthwiseConv2dNativeBackpropInput,
+            raw.DepthwiseConv2dNativeBackpropFilter,
+            "explicit_paddings",
+        ),
+        "BiasAdd": _bias,
+        "BatchMatMulV2": _batch_matmul,
+        "Einsum": _einsum,
+    }
+    for op_type, rule in rules.items():
+        private.wrap_gradient(op_type, functools.partial(_during_pulls, rule))
