@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from contextlib import suppress
 from functools import partial
 from types import SimpleNamespace
 from typing import Any, ClassVar
@@ -228,6 +229,12 @@ class TensorFlowKit(Kit):
         found = [_short_name(device.name) for device in tf.config.list_logical_devices()]
         return sorted(found, key=lambda name: not name.startswith("gpu"))
 
+    @staticmethod
+    def add_second_cpu() -> None:
+        with suppress(RuntimeError):
+            cpu = tf.config.list_physical_devices("CPU")[0]
+            tf.config.set_logical_device_configuration(cpu, [tf.config.LogicalDeviceConfiguration()] * 2)
+
     def array(self, values: np.ndarray, dtype: str | None = None) -> Any:
         with tf.device(self.device):
             return tf.identity(tf.constant(values.astype(tf.as_dtype(dtype or "int32").as_numpy_dtype)))
@@ -240,6 +247,10 @@ class TensorFlowKit(Kit):
         return (array.dtype.name, _short_name(array.device)) if isinstance(array, tf.Tensor) else None
 
     def build(self, net: Net, weights: Weights, example: tuple[Any, ...], dtype: str, training: bool) -> Any:
+        if keras.backend.backend() != "tensorflow":
+            raise RuntimeError(
+                f"Keras is running on {keras.backend.backend()}. Set KERAS_BACKEND=tensorflow."
+            )
         with tf.device(self.device):
             if self.flavour in ("module", "function"):
                 return Module(net, weights, dtype, traced=self.flavour == "function")

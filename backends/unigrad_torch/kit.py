@@ -17,6 +17,7 @@ import unigrad as ug
 from unigrad.conformance import nets
 from unigrad.conformance.kit import Function, Kit
 from unigrad.conformance.nets import EPSILON, LayerWeights, Net, Scope, Weights
+from unigrad.conformance.trial import require
 
 
 class Cube(torch.autograd.Function):
@@ -188,6 +189,23 @@ def _inference_tensor(t: Any) -> None:
     t.expect(np.array([2, 4, 6]), ug.input_grad, lambda x: x * x, x)
 
 
+def _meta_device(t: Any) -> None:
+    """torch has one CPU device. On "meta", anything made on the CPU or read on the host would raise."""
+    model = nn.Sequential(nn.Linear(4, 5), nn.Tanh(), nn.Linear(5, 2)).to("meta")
+    x = torch.empty(3, 4, device="meta")
+    for op in (
+        ug.input_grad,
+        ug.param_grad,
+        ug.per_sample_grad,
+        ug.jacobian,
+        ug.per_sample_norm,
+        ug.grad_gram,
+    ):
+        result = t.bind(op, model)(x)
+        for array in result.values() if isinstance(result, ug.Grads) else [result]:
+            require(array.is_meta, f"{op.__name__} left the meta device for {array.device}")
+
+
 class TorchKit(Kit):
     name = "torch"
     flavours = ("eager",)
@@ -196,8 +214,13 @@ class TorchKit(Kit):
     pauses: ClassVar = {"no_grad": torch.no_grad, "inference_mode": torch.inference_mode}
     transforms: ClassVar = {"vmap": torch.vmap, "compile": partial(torch.compile, backend="aot_eager")}
     differentiators: ClassVar = {"grad": lambda function: torch.func.grad(lambda x: function(x).sum())}
-    extras: ClassVar = {"autocast": _autocast_keeps_weight_gradients, "inference_tensor": _inference_tensor}
+    extras: ClassVar = {
+        "autocast": _autocast_keeps_weight_gradients,
+        "inference_tensor": _inference_tensor,
+        "meta_device": _meta_device,
+    }
     lazy_dense = nn.LazyLinear
+    hosts_keras = True
     ops = OPS
 
     @staticmethod

@@ -44,6 +44,8 @@ class Kit(ABC):
     lazy_dense: ClassVar[Callable[[int], Any] | None] = None
     #: `freeze(model, layer name)` marks a layer as not trainable, where the framework has such a mark.
     freeze: ClassVar[Callable[..., None] | None] = None
+    #: Whether Keras can run on this framework as a guest, under the same name.
+    hosts_keras: ClassVar[bool] = False
     scalar_shape: ClassVar[tuple[int, ...]] = ()
 
     #: The operators of `reference.OPS`, `without_grad(function, x)` and `argmax` (as floats).
@@ -58,6 +60,10 @@ class Kit(ABC):
     @abstractmethod
     def devices() -> list[str]:
         """The devices that can compute, as "cpu:0" or "gpu:1", the default first."""
+
+    @staticmethod  # noqa: B027  (optional)
+    def add_second_cpu() -> None:
+        """Give the framework a second CPU device for the placement checks, if it is not too late."""
 
     @abstractmethod
     def array(self, values: np.ndarray, dtype: str | None = None) -> Any:

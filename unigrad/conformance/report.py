@@ -50,6 +50,7 @@ def support_page(backends: Sequence[str]) -> str:
         lambda: defaultdict(lambda: defaultdict(list))
     )
     for name, kit in kits.items():
+        kit.add_second_cpu()
         for check in checks(kit, full=True):
             gap = find_gap(name, check.id)
             row = check.variant if check.group == "call" else check.case
@@ -65,9 +66,9 @@ def support_page(backends: Sequence[str]) -> str:
     parts = [
         "# Support",
         "<!-- Written by `python -m tests.conformance.test_support_page`. Do not edit. -->",
-        'What the [conformance suite](conformance.md) holds each backend to. "yes" means every call, method and '
-        'mode that the case goes through, direct and prepared. "partly" and "no" name the gaps below, where the '
-        'call raises `UnsupportedError`. "-" means that the case cannot occur on that framework.',
+        'What the [conformance suite](conformance.md) holds each backend to. "yes" means every call, method '
+        'and mode that the case goes through, direct and prepared. "partly" and "no" name the gaps below, '
+        'where the call raises `UnsupportedError`. "-" means that the case cannot occur on that framework.',
         "## Kinds of model",
         _markdown(["Backend", "Kinds"], ([n, ", ".join(k.flavours + k.wrappers)] for n, k in kits.items())),
         "## Gaps in the frameworks",

@@ -68,6 +68,7 @@ def run(
     """A backend or device that is missing, or a selection that matches nothing, is a failure."""
     try:
         kit = load_kit(backend)
+        kit.add_second_cpu()
         device = find_device(kit, device)
         selected = checks(kit, full, only)
         if not selected:

@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import os
+import subprocess
+import sys
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import cached_property, partial
@@ -26,6 +29,13 @@ class Mismatch(AssertionError):
 def require(condition: Any, complaint: str) -> None:
     if not condition:
         raise Mismatch(complaint)
+
+
+def in_fresh_process(script: str, *arguments: str, **environment: str) -> None:
+    """For what is settled once in a process: imports, and Keras's backend."""
+    command = [sys.executable, "-c", script, *arguments]
+    done = subprocess.run(command, capture_output=True, text=True, env=os.environ | environment)
+    require(done.returncode == 0, done.stderr[-2000:])
 
 
 def _pairs(got: Any, expected: Any, path: str) -> Iterator[tuple[str, Any, np.ndarray]]:
@@ -128,9 +138,11 @@ class Trial:
     @contextmanager
     def unchanged(self, model: Any, data: Any = ()) -> Iterator[None]:
         before = self._state(model, data)
-        yield
-        changed = self.changes(before, model, data)
-        require(not changed, f"the call changed {', '.join(changed)}")
+        try:
+            yield
+        finally:
+            changed = self.changes(before, model, data)
+            require(not changed, f"the call changed {', '.join(changed)}")
 
     def expect(self, expected: Any, op: Function, model: Any, *data: Any, **options: Any) -> Any:
         """Two calls give `expected` in float32, and change nothing."""
@@ -148,6 +160,8 @@ class Trial:
         """A unigrad error of this kind, whose message holds the words."""
         try:
             yield
+        except (Mismatch, ug.UnsupportedError):
+            raise
         except Exception as error:
             if not (isinstance(error, ug.UnigradError) and isinstance(error, kind)):
                 raise Mismatch(f"should raise unigrad's {kind}, and raised {error!r}") from error

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, nullcontext, suppress
 from functools import partial
 from typing import Any, ClassVar
 
@@ -51,11 +51,17 @@ class JaxKit(Kit):
     dtypes = ("float16", "bfloat16", "complex64")
     transforms: ClassVar = {"jit": jax.jit, "vmap": jax.vmap, "scan": _in_scan}
     differentiators: ClassVar = {"grad": _grad, "jit_grad": lambda function: jax.jit(_grad(function))}
+    hosts_keras = True
     ops = OPS
 
     @staticmethod
     def devices() -> list[str]:
         return list(_named_devices())
+
+    @staticmethod
+    def add_second_cpu() -> None:
+        with suppress(RuntimeError):
+            jax.config.update("jax_num_cpu_devices", max(2, jax.config.jax_num_cpu_devices))
 
     def precision(self, dtype: str) -> AbstractContextManager[Any]:
         return jax.enable_x64(True) if dtype == "float64" else nullcontext()

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import replace
+from importlib.util import find_spec
 from typing import Any
 
 import numpy as np
@@ -14,7 +15,7 @@ from ..case import Case, floats
 from ..check import SOURCES, Check, cases, every, mutable, plainest, scenario, untraced
 from ..kit import Kit
 from ..nets import EPSILON, BatchNorm, Dense, Dropout, Net, Same
-from ..trial import Trial, require
+from ..trial import Trial, in_fresh_process, require
 from .layers import MLP, NORMALISED, SAMPLE_CALLS, VECTORS
 from .slopes import WAYS, X, call_by
 
@@ -241,6 +242,30 @@ def wrappers_keep_inner_names(t: Trial) -> None:
     s = t.build(MLP)
     s.expect(s.named(s.oracle.param_grad), ug.param_grad)
     s.expect(s.named(s.oracle.per_sample_grad, "fc2"), ug.per_sample_grad, params="fc2")
+
+
+_KERAS = """
+import keras, numpy as np, unigrad as ug
+
+model = keras.Sequential([keras.Input((2,)), keras.layers.Dense(1, name="fc")])
+x = np.array([[1.0, 2], [3, 4]])
+prepared = {op: ug.prepare(op, model) for op in (ug.input_grad, ug.param_grad, ug.per_sample_grad, ug.jacobian)}
+for kernel in (np.array([[5.0], [6]]), np.array([[7.0], [8]])):
+    model.set_weights([kernel, np.ones(1)])
+    for call in (lambda op: op(model, x), lambda op: prepared[op](x)):
+        np.testing.assert_allclose(call(ug.input_grad), [kernel[:, 0]] * 2)
+        np.testing.assert_allclose(call(ug.param_grad)["fc.kernel"], [[4], [6]])
+        np.testing.assert_allclose(call(ug.per_sample_grad)["fc.kernel"], x[..., None])
+        np.testing.assert_allclose(call(ug.jacobian).sum(2), [kernel.T] * 2)
+    np.testing.assert_array_equal(model.get_weights()[0], kernel)
+"""
+
+
+@scenario(
+    "pitfall", flavours=lambda kit: plainest(kit) if kit.hosts_keras and find_spec("keras") else (), quick=()
+)
+def keras_as_a_guest(t: Trial) -> None:
+    in_fresh_process(_KERAS, KERAS_BACKEND=t.kit.name)
 
 
 SOURCES.append(

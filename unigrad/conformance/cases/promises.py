@@ -3,8 +3,6 @@
 from __future__ import annotations
 
 import gc
-import subprocess
-import sys
 import weakref
 from dataclasses import replace
 from typing import Any
@@ -18,7 +16,7 @@ from ..case import Case, direction, floats
 from ..check import every, mutable, scenario, untraced
 from ..kit import Kit
 from ..nets import Net, Weight
-from ..trial import Mismatch, Trial, require
+from ..trial import Mismatch, Trial, in_fresh_process, require
 from .layers import MLP, NORMALISED
 from .pitfalls import WIDE_DROPOUT
 from .slopes import WAYS, X, call_by
@@ -293,7 +291,4 @@ assert ug.input_grad(lambda x: x * x, numpy.ones(1), backend=name) == 2
 @scenario("promise")
 def imports_no_other_framework(t: Trial) -> None:
     frameworks = [plugin.framework for plugin in registry.plugins().values()]
-    done = subprocess.run(
-        [sys.executable, "-c", _IMPORTS, t.kit.name, *frameworks], capture_output=True, text=True
-    )
-    require(done.returncode == 0, done.stderr[-2000:])
+    in_fresh_process(_IMPORTS, t.kit.name, *frameworks)

@@ -11,7 +11,7 @@ from array_api_compat import numpy as host
 import unigrad as ug
 
 from ..case import Case, direction, floats
-from ..check import every, scenario
+from ..check import every, mutable, scenario
 from ..nets import Dense, Net
 from ..trial import Trial, require
 from .layers import MLP
@@ -54,6 +54,21 @@ def assign(t: Trial, form: str) -> None:
     t.match(earlier, s.named(old))
     value, _ = ug.input_grad(model, s.x, with_value=True)
     t.match(value.output, s.oracle.run(new, s.oracle.inputs))
+
+
+@scenario("result", flavours=mutable)
+def store(t: Trial) -> None:
+    s = t.build(MLP)
+    grads, before = ug.param_grad(s.model, s.x, s.y, loss=MLP.loss), t.kit.state(s.model)
+    buffers = [key for key in before if key.endswith(".grad")]
+    try:
+        grads.store()
+    except ug.UnsupportedError:
+        require(not buffers, "this framework has gradient buffers")
+    else:
+        require(t.changes(before, s.model) == sorted(buffers), "all buffers should change, and nothing else")
+        stored = [t.kit.state(s.model)[key] for key in buffers]
+        t.match(stored, list(s.named(s.oracle.param_grad).values()), numpy=True)
 
 
 _NAMESPACE: dict[str, Callable[[Any, Any], Any]] = {
