@@ -3,7 +3,7 @@
 import functools
 import sys
 from collections.abc import Callable, Hashable, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager
 from typing import Any
 
 import jax
@@ -108,7 +108,7 @@ class JaxBackend(Backend):
     # Autograd
 
     def scope(self, double: bool) -> AbstractContextManager[Any]:
-        return jax.enable_x64(True) if double else nullcontext()
+        return jax.enable_x64(True) if double else closures.new_call()
 
     def transforming(self) -> bool:
         return private.is_transformed()
@@ -130,6 +130,11 @@ class JaxBackend(Backend):
             return errors.UnsupportedError(
                 "Reverse mode needs a known number of steps, but under jit or vmap a lax.while_loop has none. "
                 'Use lax.scan, or forward mode (ug.jvp, or mode="forward").'
+            )
+        if (flax := sys.modules.get("flax.errors")) and isinstance(error, flax.TraceContextError):
+            return errors.UnsupportedError(
+                "An NNX module can change its state (dropout, batch statistics) only where unigrad can reach it, "
+                "but this one is in a closure. Pass it in: ug.Functional(lambda net, x: ..., net)."
             )
         return None
 

@@ -1,7 +1,7 @@
 """Makes a parameter count where the function reads it through a closure, as a weight decay term does."""
 
 from collections.abc import Callable, Collection, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from contextvars import ContextVar
 from typing import Any
 
@@ -13,6 +13,7 @@ from unigrad_jax import jaxprs
 from unigrad_jax.private import Interceptor
 
 _innermost: ContextVar["Substitution | None"] = ContextVar("substitution", default=None)
+_of_this_call: ContextVar["Substitution | None"] = ContextVar("own_substitution", default=None)
 _AMBIGUOUS = -1
 
 
@@ -112,15 +113,25 @@ def _out_of_reach(place: str) -> UnsupportedError:
 @contextmanager
 def substituting(variables: Arrays, stand_ins: Arrays) -> Iterator[Substitution]:
     substitution = Substitution(variables, stand_ins)
-    token = _innermost.set(substitution)
+    with holding(_innermost, substitution), holding(_of_this_call, substitution), substitution.active():
+        yield substitution
+
+
+@contextmanager
+def holding(variable: ContextVar[Any], value: Any) -> Iterator[None]:
+    token = variable.set(value)
     try:
-        with substitution.active():
-            yield substitution
+        yield
     finally:
-        _innermost.reset(token)
+        variable.reset(token)
+
+
+def new_call() -> AbstractContextManager[None]:
+    """What a nested call takes as an input is still a use of the enclosing call's parameter."""
+    return holding(_of_this_call, None) if _of_this_call.get() else nullcontext()
 
 
 def distinct(array: Array) -> Array:
     """An input, or a parameter that was not selected, kept apart from a selected one that is the same object."""
-    substitution = _innermost.get()
+    substitution = _of_this_call.get()
     return array if substitution is None else substitution.result(array)

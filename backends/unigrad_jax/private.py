@@ -152,3 +152,7 @@ def blank_nnx_copy(node: Any) -> Any:
 # The modules that define Equinox's wrappers (bound methods, `filter_vmap`), and the fields that hold the wrapped model.
 EQUINOX_INTERNALS = "equinox._"
 EQUINOX_WRAPPED = ("__self__", "_fun")
+
+
+def is_filter_jit(node: Any) -> bool:
+    return type(node).__module__ == "equinox._jit"

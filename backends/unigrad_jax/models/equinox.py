@@ -12,6 +12,7 @@ import numpy as np
 
 from unigrad.contract.backend import Array, Arrays
 from unigrad.contract.module import Module, Run, Running, Slot
+from unigrad.keys import static_key
 from unigrad_jax import closures, nests, private
 from unigrad_jax.models.layers import Watcher, join
 
@@ -46,13 +47,13 @@ class EquinoxModule(Module):
 
     def layers(self) -> Mapping[str, Any]:
         found: dict[str, Any] = {}
-        _each_layer(self._model, "", found.__setitem__)
+        _each_layer(_without_jit(self._model), "", found.__setitem__)
         return {name: layer for name, layer in found.items() if name}
 
-    def modes(self) -> Hashable:
+    def static(self) -> Hashable:
         """All that is no array: `inference` flags, rates and functions are leaves too."""
         others = (leaf for leaf in self._leaves if not _is_array(leaf))
-        return self._structure, tuple(leaf if isinstance(leaf, Hashable) else id(leaf) for leaf in others)
+        return self._structure, tuple(map(static_key, others))
 
     @contextmanager
     def running(self, arrays: Arrays, run: Run) -> Iterator[Running]:
@@ -67,6 +68,7 @@ class EquinoxModule(Module):
                 watcher.attach(name, layer)
 
         if run.training is not None or run.on_layer or run.sample is not None:
+            model = _without_jit(model)
             _each_layer(model, "", set_up)
         with watcher.active():
             yield Running(model)
@@ -89,13 +91,27 @@ def _name(prefix: str, path: Any) -> str:
     return functools.reduce(join, keys, prefix)
 
 
+def _without_jit(tree: Any) -> Any:
+    """`filter_jit` keeps its model in pieces, where layers and names do not show."""
+    return jax.tree.map(
+        lambda node: _without_jit(node.__wrapped__) if private.is_filter_jit(node) else node,
+        tree,
+        is_leaf=private.is_filter_jit,
+    )
+
+
+class _Place(int):
+    """A leaf's index, as distinct from a leaf that is an integer."""
+
+
 @functools.lru_cache(maxsize=64)
-def _describe(structure: Any) -> tuple[list[str], set[int]]:
+def _describe(structure: Any) -> tuple[Mapping[Any, str], set[int]]:
     """Each leaf's name, and the places of the leaves that are a stateful layer's initial state."""
-    numbered = structure.unflatten(range(structure.num_leaves))
-    names = [_name("", path) for path, _ in jax.tree.leaves_with_path(numbered)]
+    numbered = _without_jit(structure.unflatten(map(_Place, range(structure.num_leaves))))
+    names = {i: _name("", path) for path, i in jax.tree.leaves_with_path(numbered) if isinstance(i, _Place)}
     nodes = jax.tree.leaves(numbered, is_leaf=lambda node: isinstance(node, eqx.nn.StateIndex))
-    return names, set(jax.tree.leaves([node for node in nodes if isinstance(node, eqx.nn.StateIndex)]))
+    states = jax.tree.leaves([node for node in nodes if isinstance(node, eqx.nn.StateIndex)])
+    return names, {i for i in states if isinstance(i, _Place)}
 
 
 def _each_layer(layer: Any, name: str, visit: Callable[[str, Any], None]) -> None:

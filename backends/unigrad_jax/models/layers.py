@@ -10,7 +10,7 @@ import jax
 
 from unigrad import errors
 from unigrad.contract.module import Run
-from unigrad_jax import private
+from unigrad_jax import closures, private
 
 # Whether a layer's call with these arguments normalises by the batch.
 MixesSamples = Callable[[Any, tuple[Any, ...], dict[str, Any]], bool]
@@ -34,8 +34,16 @@ class Watcher:
         output = method(*args, **kwargs)
         if self._run.on_layer is None or not name:
             return output
-        return private.outside_vmap(
-            functools.partial(self._run.on_layer, name, layer), (args, output), self._trace
+        return private.outside_vmap(functools.partial(self._report, name, layer), (args, output), self._trace)
+
+    def _report(self, name: str, layer: Any, args: Any, output: Any) -> Any:
+        assert self._run.on_layer is not None
+        result = self._run.on_layer(name, layer, args, output)
+        if private.current_trace() is self._trace or result is output:
+            return result
+        raise errors.UnsupportedError(
+            f"A chosen layer must hand its output on, but {name!r} runs inside a transform that lets nothing "
+            "out, such as jax.checkpoint or jax.grad. Choose a layer around that transform."
         )
 
     def attach(self, name: str, copy: Any) -> None:
@@ -45,7 +53,7 @@ class Watcher:
     @contextmanager
     def active(self) -> Iterator[None]:
         with ExitStack() as stack:
-            stack.callback(_watchers.reset, _watchers.set((*_watchers.get(), self)))
+            stack.enter_context(closures.holding(_watchers, (*_watchers.get(), self)))
             if (
                 self._run.on_layer
             ):  # An activation cannot leave a jitted function, and a cached one runs no hook.

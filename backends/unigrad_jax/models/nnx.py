@@ -12,6 +12,7 @@ from flax import nnx
 from unigrad.contract.backend import Array, Arrays
 from unigrad.contract.module import Module, Run, Running, Slot
 from unigrad.errors import UnsupportedError
+from unigrad.keys import Same
 from unigrad_jax import closures, private
 from unigrad_jax.models.layers import Watcher, join
 
@@ -27,6 +28,7 @@ class NnxModule(Module):
         self._owners: list[tuple[Any, Any]] = []  # Where each slot's Variable or bare array hangs.
         self._layers: dict[str, Any] = {}
         self._branches: dict[int, list[Any]] = {}  # By `id`, the nodes to copy, and their keys that lead on.
+        self._seen: list[tuple[Any, int, list[tuple[Any, Any]]]] = []
         self._visit(model, "", (None, None), ())
 
     def _visit(self, node: Any, name: str, owner: tuple[Any, Any], above: tuple[int, ...]) -> bool:
@@ -53,6 +55,9 @@ class NnxModule(Module):
         ]
         if needed := bool(keys) or isinstance(node, nnx.Pytree):
             self._branches[id(node)] = keys
+            children = vars(node) if isinstance(node, nnx.Pytree) else node
+            nodes = [(key, children[key]) for key in keys if not isinstance(children[key], jax.Array)]
+            self._seen.append((children, len(children), nodes))
         return needed
 
     def read(self) -> Arrays:
@@ -75,7 +80,22 @@ class NnxModule(Module):
 
     def modes(self) -> Hashable:
         attributes = map(vars, (self._model, *self._layers.values()) if self._branches else ())
-        return tuple(flag for own in attributes for mode in _MODES if isinstance(flag := own.get(mode), bool))
+        flags = tuple(
+            flag for own in attributes for mode in _MODES if isinstance(flag := own.get(mode), bool)
+        )
+        return flags, self._is_intact()
+
+    def _is_intact(self) -> bool:
+        """Whether no layer or Variable has been added or replaced, which would leave this adapter stale."""
+        return all(
+            len(children) == size and all(children[key] is child for key, child in nodes)
+            for children, size, nodes in self._seen
+        )
+
+    def static(self) -> Hashable:
+        if isinstance(self._model, nnx.Variable):
+            return type(self._model)
+        return tuple(map(Same, (self._model, *self._layers.values())))
 
     @contextmanager
     def running(self, arrays: Arrays, run: Run) -> Iterator[Running]:
@@ -134,8 +154,6 @@ class NnxModule(Module):
                 return copies[id(node)]
             if isinstance(node, nnx.Variable):
                 return copies.setdefault(id(node), node.copy())
-            if id(node) not in self._branches:  # It was put there after a prepared call made this adapter.
-                return node
             if isinstance(node, nnx.Pytree):
                 copies[id(node)] = private.blank_nnx_copy(node)
                 children = vars(copies[id(node)])
