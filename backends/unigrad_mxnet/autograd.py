@@ -4,11 +4,20 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from unigrad.contract.backend import Arrays, Differentiable, Gradients, Pullback
+from unigrad.errors import Defeated
 from unigrad_mxnet import private
 from unigrad_mxnet.intercept import mark, scope, watch
 from unigrad_mxnet.operators import op, tape
 from unigrad_mxnet.private import Array, mx
-from unigrad_mxnet.tape import current, recording, session, standing_in, untraced
+from unigrad_mxnet.tape import current, draws, recording, session, standing_in, untraced
+from unigrad_mxnet.taped import TapedPullback
+
+# With these operators, native passes one after another beat a vectorised one up to this many cotangents.
+_WINDOWED, _FEW_ROWS = {"Convolution", "Deconvolution", "Pooling"}, 64
+
+
+def record(fn: Differentiable, primals: Arrays, variables: Arrays, graph: bool) -> Pullback:
+    return TapedPullback(fn, primals, variables, graph=True) if graph else NativePullback(fn, primals, variables)
 
 
 def gradients(outputs: Arrays, cotangents: Gradients, variables: Arrays) -> Gradients:
@@ -65,24 +74,27 @@ def _sources(array: Array) -> set[str]:
 
 
 @contextmanager
-def differentiating(variables: Arrays) -> Iterator[Arrays]:
-    """Record for these marked variables. Yields the anchors that the backward pass has to ask for as well."""
-    before = session.marked, session.anchors
-    session.marked, session.anchors = set(map(id, variables)), []
+def differentiating(variables: Arrays) -> Iterator[tuple[Arrays, set[str]]]:
+    """Record for these marked variables. Yields the anchors and the operators' names, filled on leaving."""
+    before = session.marked, session.anchors, session.operators
+    session.marked, session.anchors, session.operators = set(map(id, variables)), [], set()
     try:
         with recording(True):
-            yield session.anchors
+            yield session.anchors, session.operators
     finally:
-        session.marked, session.anchors = before
+        before[2].update(session.operators)
+        session.marked, session.anchors, session.operators = before
 
 
 class NativePullback(Pullback):
     """First order. The variables are marked aliases, so the caller's buffers, `grad_req` and history stay."""
 
     def __init__(self, fn: Differentiable, primals: Arrays, variables: Arrays) -> None:
+        self._arguments = fn, primals, variables
+        self._taped: TapedPullback | None = None
         self._wanted = mark([*primals, *variables])
         primals, aliases = self._wanted[: len(primals)], self._wanted[len(primals) :]
-        with standing_in(variables, aliases), differentiating(self._wanted) as self._anchors:
+        with standing_in(variables, aliases), differentiating(self._wanted) as (self._anchors, self._operators):
             outputs, aux = fn(primals, variables, self._watch)
             self.outputs, self.aux = current(outputs), current(aux)
 
@@ -94,3 +106,14 @@ class NativePullback(Pullback):
     def pull(self, cotangents: Gradients) -> Gradients:
         with scope():
             return gradients(self.outputs, cotangents, self._wanted + self._anchors)[: len(self._wanted)]
+
+    def pull_many(self, cotangents: Gradients) -> Gradients:
+        """MXNet's backward pass cannot be vectorised, but that of a second, taped forward pass can."""
+        rows = next(c for c in cotangents if c is not None).shape[0]
+        if rows == 1 or (rows < _FEW_ROWS and self._operators & _WINDOWED):
+            raise Defeated("native backward passes are faster here")
+        if any(map(draws, self._operators)):
+            raise Defeated("a second forward pass would draw other random numbers")
+        with scope():
+            self._taped = self._taped or TapedPullback(*self._arguments, graph=False)
+            return self._taped.pull_many(cotangents)

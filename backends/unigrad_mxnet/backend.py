@@ -1,21 +1,25 @@
 """The MXNet backend."""
 
 import re
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from contextlib import AbstractContextManager
 from typing import Any
 
 import numpy as np
 
 from unigrad import memory
-from unigrad.contract.backend import Array, Arrays, Backend, Differentiable, Pullback
+from unigrad.contract.backend import Array, Arrays, Backend, Differentiable, OneSample, Pullback, Stage
 from unigrad.contract.module import Module
+from unigrad.contract.taps import Tap, Window
 from unigrad.errors import ArgumentError, UnigradError, UnsupportedError
-from unigrad_mxnet import intercept, namespace, operators, private
-from unigrad_mxnet.autograd import NativePullback
+from unigrad_mxnet import intercept, kernels, namespace, operators, private
+from unigrad_mxnet.autograd import record
+from unigrad_mxnet.compiling import Compiled
 from unigrad_mxnet.modules import GluonModule, overwrite
 from unigrad_mxnet.private import NDArray, mx
+from unigrad_mxnet.tap import tap
 from unigrad_mxnet.tape import recording, session
+from unigrad_mxnet.vectorise import vmap
 
 
 class MXNetBackend(Backend):
@@ -112,13 +116,52 @@ class MXNetBackend(Backend):
     def vjp(
         self, fn: Differentiable, primals: Arrays, variables: Arrays, *, graph: bool, watching: bool = False
     ) -> Pullback:
+        _keep_history(graph)
         with intercept.scope():
-            return NativePullback(fn, primals, variables)
+            return record(fn, primals, variables, graph)
+
+    def vmap(self, fn: Callable[[Arrays], Arrays], batch: Arrays) -> Arrays:
+        with intercept.scope():
+            return vmap(fn, batch)
+
+    def tap(
+        self,
+        fn: OneSample,
+        batch: Arrays,
+        variables: Arrays,
+        *,
+        rules: bool,
+        graph: bool,
+        afford: Callable[[int], None],
+    ) -> tuple[list[list[Tap]], Array, Arrays]:
+        _keep_history(graph)
+        with intercept.scope():
+            return tap(fn, batch, variables, rules, graph, afford)
+
+    def compile(self, fn: Stage, arrays: Arrays, variables: Arrays) -> Stage:
+        with intercept.scope():
+            return Compiled(fn, arrays, variables)
 
     # Kernels
 
+    def outer_product(self, rows: Array, columns: Array) -> Array:
+        return kernels.outer_product(rows, columns)
+
+    def scatter_rows(self, indices: Array, rows: Array, size: int) -> Array:
+        return kernels.scatter_rows(indices, rows, size)
+
+    def patches(self, images: Array, window: Window) -> Array:
+        pad = tuple(before for before, _ in window.padding)
+        return operators.op("im2col", images, kernel=window.kernel, stride=window.stride, dilate=window.dilation, pad=pad)
+
     def log_softmax(self, array: Array) -> Array:
         return operators.op("log_softmax", array, axis=-1)
+
+
+def _keep_history(graph: bool) -> None:
+    """Record what the core makes of the gradients too. The end of the call's scope turns it off again."""
+    if graph and operators.in_call():
+        mx.autograd.set_recording(True)
 
 
 # The dtypes that MXNet lacks or has few operators for.

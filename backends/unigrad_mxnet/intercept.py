@@ -2,7 +2,7 @@
 
 import functools
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
@@ -31,16 +31,18 @@ def scope() -> Iterator[None]:
 
 
 @contextmanager
-def tracing(*, abstract: bool = False) -> Iterator[Trace]:
+def tracing(*, abstract: bool = False, lowering: Mapping[str, Any] | None = None) -> Iterator[Trace]:
     """Fills the trace on leaving. `abstract` says that it will be replayed on other values."""
     outer, trace = session.tape, Trace()
     on = outer or Tape()
     nodes, effects, opaque = len(on.nodes), len(on.effects), len(on.opaque)
     undo = [] if outer else private.patch(_IN_TRACES)
     session.tape, session.abstract = on, session.abstract + abstract
+    lowered, session.lowering = session.lowering, {**session.lowering, **(lowering or {})}
     try:
         yield trace
     finally:
+        session.lowering = lowered
         session.tape, session.abstract = outer, session.abstract - abstract
         private.patch(undo)
     trace.nodes, trace.effects, trace.opaque = on.nodes[nodes:], on.effects[effects:], on.opaque[opaque:]

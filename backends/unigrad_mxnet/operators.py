@@ -9,9 +9,11 @@ import numpy as np
 
 from unigrad_mxnet import private
 from unigrad_mxnet.private import Array, mx
-from unigrad_mxnet.tape import Attrs, Shape, Tape, attribute, current, recording, session
+from unigrad_mxnet.tape import Attrs, Node, Shape, Tape, attribute, current, recording, session
 
 _is_recording, _set_training = mx.autograd.is_recording, mx.autograd.set_training
+# They run Python, or the shape of their result depends on the values.
+_UNREPEATABLE = {"Custom", "_contrib_boolean_mask"}
 
 
 def in_call() -> bool:
@@ -27,6 +29,10 @@ def emit(name: str, inputs: Sequence[Array], attrs: Attrs, out: Any = None) -> l
 
     It runs in training mode, as only then do max pooling, LRN and RNN keep what their backward passes read.
     """
+    if name in session.lowering and out is None and in_call():
+        lowered = session.lowering[name](Node(name, list(inputs), attrs, [], _is_recording()))
+        if lowered is not None:
+            return lowered
     training = _set_training(True)
     try:
         if name == "Custom":
@@ -52,6 +58,8 @@ def _note(tape: Tape, name: str, inputs: Sequence[Array], attrs: Attrs, outputs:
             tape.effects.append("moves an array to another context")
         elif name == "_copyto":
             name, attrs = "Cast", {"dtype": dtype_of(outputs[0])}
+    if name in _UNREPEATABLE:
+        tape.effects.append(f"uses {name}")
     tape.add(name, inputs, attrs, outputs, _is_recording())
 
 
@@ -144,3 +152,18 @@ def reduced_axes(attrs: Attrs, rank: int) -> tuple[int, ...]:
         return tuple(range(rank))
     named = {a % rank for a in np.ravel(axis).tolist()}
     return tuple(a for a in range(rank) if (a in named) != bool(attribute(attrs, "exclude", False)))
+
+
+def permutation(node: Node) -> list[int]:
+    """Where `transpose` or `SwapAxis` takes each axis of its result from."""
+    rank = node.inputs[0].ndim
+    order = list(range(rank))
+    if node.op == "transpose":
+        return [int(axis) % rank for axis in np.ravel(node.get("axes") or order[::-1])]
+    first, second = node.get("dim1", 0), node.get("dim2", 0)
+    order[first], order[second] = order[second], order[first]
+    return order
+
+
+# They keep the elements of their first operand, in their order.
+RESHAPES = ("Reshape", "Flatten", "expand_dims", "squeeze", "reshape_like", "_copy")

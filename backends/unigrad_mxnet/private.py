@@ -14,6 +14,7 @@ Array = Any
 Patch = tuple[Any, str, Any]  # An object, one of its attributes, and the replacement.
 
 _LIB, _check = mx.base._LIB, mx.base.check_call
+SCATTER_ADD = "_backward_gather_nd"  # The public `scatter_nd` keeps one of the values at a repeated index.
 _register = mx.ndarray.register
 _invoke = _register._imperative_invoke
 

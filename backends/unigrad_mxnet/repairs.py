@@ -91,7 +91,9 @@ def _dense(name: str, inputs: list[Array], attrs: Attrs) -> list[Array]:
     """The native backward pass leaves the bias's gradient unwritten unless it computes the weight's too."""
     if len(inputs) == 3:
         weight, bias = map(id, current(inputs[1:]))
-        if weight not in session.marked and (bias in session.marked or bias not in session.leaves):
+        # A result that keeps its history may meet any backward pass.
+        unwanted = bias in session.leaves and bias not in session.marked and not session.keeps_history
+        if weight not in session.marked and not unwanted:
             product = op(name, *inputs[:2], **attrs | {"no_bias": True})
             return [op("broadcast_add", product, reshape(inputs[2], (-1,)))]
     return emit(name, inputs, attrs)

@@ -4,7 +4,7 @@ MXNet has no vectoriser and few second derivatives. Both are built on this list.
 """
 
 import ast
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
@@ -28,6 +28,11 @@ def attribute(attrs: Attrs, name: str, default: Any = None) -> Any:
     return value
 
 
+def draws(op: str) -> bool:
+    """Whether the operator may draw random numbers."""
+    return op.startswith(("_random_", "_sample_", "_shuffle", "_npi_", "Dropout", "RNN", "Custom"))
+
+
 @dataclass(eq=False, slots=True)
 class Node:
     """One operator call. Arrays are told apart by identity."""
@@ -43,8 +48,7 @@ class Node:
 
     @property
     def random(self) -> bool:
-        drawing = ("_random_", "_sample_", "_shuffle", "Dropout")
-        return self.op.startswith(drawing) or (self.op == "RNN" and self.get("p", 0) > 0)
+        return draws(self.op) and (self.op != "RNN" or self.get("p", 0) > 0)
 
 
 @dataclass
@@ -90,11 +94,13 @@ class Session:
     call: object = None
     tape: Tape | None = None
     abstract: int = 0  # How many traces for a replay are under way.
+    keeps_history: bool = False  # Whether a native backward pass may follow, for any variables.
     lent: dict[int, Array] = field(default_factory=dict)  # Array -> the one whose handle it holds.
     marked: set[int] = field(default_factory=set)  # The variables of the innermost `vjp`.
     leaves: set[int] = field(default_factory=set)  # Parameters that only get a gradient if they are marked.
     anchors: list[Array] = field(default_factory=list)  # Variables whose gradients are computed and dropped.
     passes: list[Any] = field(default_factory=list)  # The forward passes of models, innermost last.
+    lowering: Mapping[str, Any] = field(default_factory=dict)  # Operators to replace with simpler ones.
     operators: set[str] = field(default_factory=set)  # What the innermost `vjp` has run.
 
 

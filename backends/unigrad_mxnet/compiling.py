@@ -1,0 +1,216 @@
+"""Compiles a function that differentiates: its operators become CachedOps, with the backward passes between them."""
+
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from unigrad.contract.backend import Arrays, Stage
+from unigrad.errors import Defeated
+from unigrad_mxnet import private
+from unigrad_mxnet.autograd import backward
+from unigrad_mxnet.intercept import mark, scope, tracing
+from unigrad_mxnet.operators import cut, dtype_of
+from unigrad_mxnet.private import Array, mx
+from unigrad_mxnet.tape import Node, Trace, current, recording, session
+
+_STATIC = [("static_alloc", True), ("static_shape", True)]
+# Recorded operator by operator: a static graph's backward pass may overwrite what a second one needs.
+_INLINED = [("inline_limit", 1 << 30)]
+
+
+class Step(NamedTuple):
+    run: Callable[[Arrays], Arrays]
+    inputs: list[int]
+    outputs: list[int]
+
+
+class Compiled:
+    def __init__(self, fn: Stage, arrays: Arrays, variables: Arrays) -> None:
+        if _nested():
+            raise Defeated("a compiled function cannot be traced")
+        self._fn, self._training = fn, mx.autograd.is_training()
+        arrays = list(map(cut, arrays))
+        with recording(False), tracing(abstract=True) as trace:
+            outputs = current(fn(list(arrays), variables))
+        given = [*arrays, *variables]
+        nodes, outputs = _simplified(trace.replayable(outputs), outputs)
+        numbers = _Numbers()
+        self._given, self._results = numbers.of(given), numbers.of(outputs)
+        self._steps = _plan(nodes, outputs, numbers)
+        # What the function closed over or made from constants. Holding the former reads its current values.
+        made = {*self._given, *(number for step in self._steps for number in step.outputs)}
+        self._held = [None if number in made else array for number, array in enumerate(numbers.arrays)]
+        last_use = {number: step for step, (_, inputs, _) in enumerate(self._steps) for number in inputs}
+        self._done = [
+            [number for number in step.inputs if last_use[number] == position and number not in self._results]
+            for position, step in enumerate(self._steps)
+        ]
+
+    def __call__(self, arrays: Arrays, variables: Arrays) -> Arrays:
+        with scope():
+            if _nested() or mx.autograd.is_training() != self._training:
+                return self._fn(arrays, variables)
+            values = list(self._held)
+            for number, array in zip(self._given, (*arrays, *variables), strict=True):
+                values[number] = array
+            with mx.autograd.pause(train_mode=True):
+                for (run, inputs, outputs), done in zip(self._steps, self._done, strict=True):
+                    for number, array in zip(outputs, run([values[n] for n in inputs]), strict=True):
+                        values[number] = array
+                    for number in done:
+                        values[number] = None
+            return [values[number] for number in self._results]
+
+
+def _nested() -> bool:
+    return bool(session.tape or session.marked or session.lent)
+
+
+class _Numbers:
+    def __init__(self) -> None:
+        self.arrays: Arrays = []
+        self._numbers: dict[int, int] = {}
+
+    def of(self, arrays: Arrays) -> list[int]:
+        for array in arrays:
+            if self._numbers.setdefault(id(array), len(self.arrays)) == len(self.arrays):
+                self.arrays.append(array)
+        return [self._numbers[id(array)] for array in arrays]
+
+
+def _simplified(nodes: list[Node], outputs: Arrays) -> tuple[list[Node], Arrays]:
+    """Without constants and copies, and with each run of reshapes as one."""
+    constants: set[int] = set()
+    same: dict[int, Array] = {}
+    made: dict[str, Array] = {}
+    reshaped: dict[int, Node] = {}
+    differentiated = _differentiated(nodes)
+    heads = {id(x) for node in nodes if node.op == "backward" for x in node.inputs[: node.attrs["heads"]]}
+    kept = []
+    for traced in nodes:
+        inputs = [same.get(id(x), x) for x in traced.inputs]
+        node = Node(traced.op, inputs, traced.attrs, traced.outputs, id(traced) in differentiated)
+        (y, *_), x = node.outputs, inputs[0] if inputs else None
+        if not node.random and node.op not in ("mark", "backward") and constants.issuperset(map(id, inputs)):
+            constants.update(map(id, node.outputs))
+            # BatchNorm's backward pass writes to the statistics that it is given, but those are vectors.
+            if node.op == "_full" and y.ndim > 1:
+                same[id(y)] = made.setdefault(repr(node.attrs), y)
+            continue
+        copies = node.op == "_copy" or (node.op == "Cast" and dtype_of(x) == dtype_of(y))
+        if copies and (node.recorded or not traced.recorded and id(x) not in differentiated) and id(y) not in heads:
+            same[id(y)] = x
+            continue
+        if node.op == "Reshape":
+            earlier = reshaped.get(id(x))
+            node.inputs = earlier.inputs if earlier and earlier.recorded == node.recorded else inputs
+            node.attrs, reshaped[id(y)] = {"shape": y.shape}, node
+        kept.append(node)
+    outputs = [same.get(id(y), y) for y in outputs]
+    return Trace(kept).replayable(outputs), outputs
+
+
+def _differentiated(nodes: list[Node]) -> set[int]:
+    """The nodes that a backward pass goes through, and their outputs and the variables."""
+    found: set[int] = set()
+    for node in nodes:
+        if node.op == "backward":
+            found |= _path(nodes, node)
+    return found
+
+
+def _path(nodes: list[Node], pull: Node) -> set[int]:
+    count = pull.attrs["heads"]
+    live, candidates = set(map(id, pull.inputs[2 * count :])), []
+    path = set(live)
+    for node in nodes:
+        if node.recorded and not live.isdisjoint(map(id, node.inputs)):
+            live.update(map(id, node.outputs))
+            candidates.append(node)
+    needed = set(map(id, pull.inputs[:count]))
+    for node in reversed(candidates):
+        if not needed.isdisjoint(map(id, node.outputs)):
+            needed.update(map(id, node.inputs))
+            path.update([id(node), *map(id, node.outputs)])
+    return path
+
+
+def _plan(nodes: list[Node], outputs: Arrays, numbers: _Numbers) -> list[Step]:
+    groups: list[list[Node]] = []
+    segment: list[Node] = []
+    marks: list[Node] = []
+    made: set[int] = set()
+    for node in nodes:
+        # A mark goes before the segment unless the segment makes its array.
+        if node.op == "backward" or (node.op == "mark" and id(node.inputs[0]) in made):
+            groups += [marks, segment]
+            marks, segment, made = [], [], set()
+        if node.op == "backward":
+            groups.append([node])
+        else:
+            (marks if node.op == "mark" else segment).append(node)
+            made.update(map(id, node.outputs))
+    groups = [group for group in (*groups, marks, segment) if group]
+
+    paths = [_path(nodes, node) for node in nodes if node.op == "backward"]
+    steps, needed = [], set(map(id, outputs))
+    pulled: set[int] = set()  # What a later step differentiates through.
+    for group in reversed(groups):
+        inside = {id(y) for node in group for y in node.outputs}
+        inputs = [x for node in group for x in node.inputs]
+        results = [y for node in group for y in node.outputs]
+        if group[0].op == "mark":
+            run: Callable[[Arrays], Arrays] = mark
+        elif group[0].op == "backward":
+            run = functools.partial(_backward, group[0].attrs["heads"])
+            pulled.update(map(id, inputs[: group[0].attrs["heads"]]))
+        else:
+            inputs = list({id(x): x for x in inputs if id(x) not in inside}.values())
+            results = [y for y in results if id(y) in needed]
+            passes = sum(any(id(node) in path for node in group) for path in paths)
+            run, inputs = _fuse(group, inputs, results, set().union(*paths), pulled, passes)
+            pulled.update(id(x) for node in group if node.recorded for x in node.inputs)
+        needed.update(map(id, inputs))
+        steps.append(Step(run, numbers.of(inputs), numbers.of(results)))
+    return steps[::-1]
+
+
+def _backward(count: int, arrays: Arrays) -> Arrays:
+    found = backward(list(zip(arrays[:count], arrays[count : 2 * count], strict=True)), arrays[2 * count :])
+    private.label_fresh(found, session.call)
+    return found
+
+
+def _fuse(
+    nodes: list[Node], inputs: Arrays, outputs: Arrays, live: set[int], pulled: set[int], passes: int
+) -> tuple[Callable[[Arrays], Arrays], Arrays]:
+    """One CachedOp, and its inputs in its order. `live` holds the arrays that a backward pass goes through."""
+    symbols = {id(x): mx.sym.var(f"in{position}") for position, x in enumerate(inputs)}
+    blocked: dict[int, Any] = {}
+
+    def without_gradient(array: Array) -> Any:
+        if not passes or id(array) not in live:
+            return symbols[id(array)]
+        if id(array) not in blocked:
+            blocked[id(array)] = mx.sym.BlockGrad(symbols[id(array)], name=f"cut{len(blocked)}")
+        return blocked[id(array)]
+
+    for position, node in enumerate(nodes):
+        operands = [symbols[id(x)] if node.recorded else without_gradient(x) for x in node.inputs]
+        attrs = {key: value for key, value in node.attrs.items() if key != "ctx"}
+        result = private.symbol(node.op, operands, attrs, f"op{position}")
+        symbols.update((id(y), result[index]) for index, y in enumerate(node.outputs))
+    graph = mx.sym.Group([symbols[id(y)] if id(y) in pulled else without_gradient(y) for y in outputs])
+    ordered = [inputs[int(name.removeprefix("in"))] for name in graph.list_inputs()]
+    if not ordered or len({x.ctx for x in (*ordered, *outputs)}) > 1:
+        raise Defeated("a CachedOp needs inputs, all on one context")
+    cached = mx.nd.CachedOp(graph, _INLINED if passes > 1 else _STATIC)
+
+    def run(arrays: Arrays) -> Arrays:
+        with recording(passes > 0):
+            results = cached(*arrays)
+        results = results if isinstance(results, list) else [results]
+        private.label_fresh(results, session.call)
+        return results
+
+    return run, ordered

@@ -1,0 +1,39 @@
+"""The large results of the factored path."""
+
+import math
+
+from unigrad import memory
+from unigrad_mxnet import namespace as xp
+from unigrad_mxnet import private
+from unigrad_mxnet.operators import arange, cast, dtype_of, emit, full_like, op, reshape, tape
+from unigrad_mxnet.private import Array, mx
+from unigrad_mxnet.tape import Shape, session
+
+
+def outer_product(rows: Array, columns: Array) -> Array:
+    if dtype_of(rows) not in ("float32", "float64") or not (rows.size and columns.size):
+        return xp.matmul(xp.matrix_transpose(rows), columns)
+    out = _destination((rows.shape[0], rows.shape[2], columns.shape[2]), rows)
+    return emit("batch_dot", [rows, columns], {"transpose_a": True}, out)[0]
+
+
+def scatter_rows(indices: Array, rows: Array, size: int) -> Array:
+    count, _, width = rows.shape
+    if not rows.size:
+        return full_like(rows, 0, (count, size, width))
+    samples = xp.broadcast_to(reshape(arange(count, rows.ctx), (count, 1)), indices.shape)
+    where = op("stack", samples, cast(indices, "int32"), axis=0)
+    shape = (count, size, width)
+    return emit(private.SCATTER_ADD, [rows, where], {"shape": shape}, _destination(shape, rows))[0]
+
+
+def _destination(shape: Shape, like: Array) -> Array | None:
+    """Memory in huge pages for a large result on a CPU, unless it is to be differentiated or replayed."""
+    dtype = dtype_of(like)
+    if math.prod(shape) * memory.item_size(dtype) < memory.HUGE or dtype not in ("float32", "float64"):
+        return None
+    if like.ctx != mx.cpu() or tape() or mx.autograd.is_recording() or isinstance(like, mx.np.ndarray):
+        return None
+    out = mx.nd.from_numpy(memory.host_buffer(shape, dtype), zero_copy=True)
+    private.label_fresh([out], session.call)
+    return out

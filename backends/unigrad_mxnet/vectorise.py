@@ -1,0 +1,94 @@
+"""`vmap` for MXNet: trace the function on one sample, then replay its operators on all of them."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from unigrad.contract.backend import Arrays
+from unigrad.errors import Defeated
+from unigrad_mxnet import namespace as xp
+from unigrad_mxnet.batching import RULES, Site
+from unigrad_mxnet.intercept import tracing
+from unigrad_mxnet.operators import cut, emit, op, reshape
+from unigrad_mxnet.private import Array
+from unigrad_mxnet.tape import Node, current, recording
+
+# Operator -> the operand of which it reads only the shape.
+_SHAPE_ONLY = {
+    **dict.fromkeys("ones_like zeros_like shape_array size_array _contrib_arange_like _contrib_index_array".split(), 0),
+    **dict.fromkeys(["reshape_like", "broadcast_like", "slice_like"], 1),
+}
+
+
+def vmap(fn: Callable[[Arrays], Arrays], batch: Arrays) -> Arrays:
+    replay = Replay(fn, batch)
+    for node in replay.nodes:
+        replay.step(node)
+    return [replay.stacked(output) for output in replay.outputs]
+
+
+class Replay:
+    """What depends on no sample is not computed again: the traced arrays are its values."""
+
+    def __init__(self, fn: Callable[[Arrays], Arrays], batch: Arrays, lowering: Mapping[str, Any] | None = None) -> None:
+        if not batch or not all(array.size for array in batch):
+            raise Defeated("the batch is empty")
+        self.size = batch[0].shape[0]
+        with recording(False):
+            sample = [reshape(op("slice_axis", x, axis=0, begin=0, end=1), x.shape[1:]) for x in batch]
+        with tracing(abstract=True, lowering=lowering) as trace:
+            self.outputs = current(fn(list(sample)))
+        self.nodes = trace.replayable(self.outputs)
+        self.batched = dict(zip(map(id, sample), batch, strict=True))
+        self._sample = sample  # Alive, so that no other array takes their ids.
+        self._last_use = {id(x): node for node in self.nodes for x in node.inputs}
+        for output in self.outputs:
+            self._last_use.pop(id(output), None)
+
+    def site(self, node: Node) -> Site:
+        batched = [self.batched.get(id(x)) for x in node.inputs]
+        if node.op in _SHAPE_ONLY:
+            batched[_SHAPE_ONLY[node.op]] = None
+        return Site(node, batched, self.size)
+
+    def step(self, node: Node) -> None:
+        site = self.site(node)
+        if node.random or any(x is not None for x in site.batched):
+            self.finish(node, run(site))
+
+    def finish(self, node: Node, outputs: Arrays) -> None:
+        self.batched.update(zip(map(id, node.outputs), outputs, strict=True))
+        for x in node.inputs:
+            if self._last_use.get(id(x)) is node:
+                self.batched.pop(id(x), None)
+
+    def stacked(self, array: Array) -> Array:
+        shape = (self.size, *array.shape)
+        if id(array) in self.batched:
+            return reshape(self.batched[id(array)], shape)
+        return xp.broadcast_to(array, shape)
+
+
+def run(site: Site) -> Arrays:
+    node = site.node
+    if node.op in ("mark", "backward"):
+        raise Defeated("the model runs a native backward pass for each sample")
+    if node.op == "BlockGrad":
+        return [cut(site.batched[0])]
+    with recording(node.recorded):
+        outputs = RULES[node.op](site) if node.op in RULES else None
+        outputs = outputs or _loop(site)
+    if [y.size for y in outputs] != [y.size * site.size for y in node.outputs]:
+        raise Defeated(f"the result of {node.op} differs in size between samples")
+    return outputs
+
+
+def _loop(site: Site) -> Arrays:
+    node, operands = site.node, []
+    for x, batched in zip(node.inputs, site.batched, strict=True):
+        if batched is None:
+            operands.append([x] * site.size)
+        else:
+            folded = reshape(batched, (-1, *x.shape[1:]))
+            operands.append(emit("SliceChannel", [folded], {"num_outputs": site.size, "axis": 0}))
+    results = [emit(node.op, [rows[i] for rows in operands], node.attrs) for i in range(site.size)]
+    return [op("Concat", *parts, dim=0) for parts in zip(*results, strict=True)]
