@@ -43,9 +43,7 @@ def _positions(count: int, like: Any) -> Any:
     return mx.sym.arange(count) if _module(like) is mx.sym else mx.nd.arange(count, ctx=like.context)
 
 
-_SAME_NAME = (
-    "exp log sqrt sin tanh abs sigmoid relu sign round floor clip softmax log_softmax reshape transpose"
-)
+_SAME_NAME = "exp log sqrt sin tanh abs sigmoid relu sign round floor clip softmax log_softmax reshape transpose"
 OPS = SimpleNamespace(
     **{name: _op(name) for name in _SAME_NAME.split()},
     **{name: _op(f"broadcast_{name}") for name in ("add", "mul", "div", "maximum")},
@@ -86,9 +84,7 @@ class Composed(mx.gluon.HybridBlock):  # type: ignore[name-defined]
 
 
 def _rms_norm(F: Any, x: Any, gamma: Any) -> Any:
-    return F.broadcast_mul(
-        F.broadcast_div(x, F.sqrt(F.mean(F.square(x), axis=-1, keepdims=True) + EPSILON)), gamma
-    )
+    return F.broadcast_mul(F.broadcast_div(x, F.sqrt(F.mean(F.square(x), axis=-1, keepdims=True) + EPSILON)), gamma)
 
 
 def _group_norm(groups: int, F: Any, x: Any, gamma: Any, beta: Any) -> Any:
@@ -110,8 +106,7 @@ class Attention(mx.gluon.HybridBlock):  # type: ignore[name-defined]
     def hybrid_forward(self, F: Any, x: Any) -> Any:
         heads = self.spec.heads
         q, k, v = (
-            layer(x).reshape((0, 0, heads, -1)).swapaxes(1, 2).reshape((-3, 0, 0))
-            for layer in (self.q, self.k, self.v)
+            layer(x).reshape((0, 0, heads, -1)).swapaxes(1, 2).reshape((-3, 0, 0)) for layer in (self.q, self.k, self.v)
         )
         scores = F.batch_dot(q, k, transpose_b=True) / (self.spec.size / heads) ** 0.5
         if self.spec.causal:
@@ -158,9 +153,7 @@ def _block(spec: nets.Layer, w: LayerWeights) -> tuple[Any, dict[str, Any]]:
             kernels = {f"{part}.weight": w[part].T for part in "qkvo"}
             return Attention(spec), kernels | {f"{part}.bias": w[f"{part}_bias"] for part in "qkvo"}
         case nets.Recurrent():
-            return getattr(mx.gluon.rnn, spec.cell.upper())(
-                spec.size, layout="NTC", input_size=spec.inputs
-            ), {
+            return getattr(mx.gluon.rnn, spec.cell.upper())(spec.size, layout="NTC", input_size=spec.inputs), {
                 "l0_i2h_weight": w["kernel"].T,
                 "l0_h2h_weight": w["recurrent"].T,
                 "l0_i2h_bias": w["bias"],
@@ -209,9 +202,7 @@ class Model(mx.gluon.HybridBlock):  # type: ignore[name-defined]
             if isinstance(spec, nets.Conv) and spec.fill != "zeros":
                 return lambda x: block(_pad(spec, x))
             if isinstance(spec, nets.Embedding) and spec.padding_id is not None:
-                return lambda x: F.broadcast_mul(
-                    block(x), (x != spec.padding_id).astype("float32").expand_dims(-1)
-                )
+                return lambda x: F.broadcast_mul(block(x), (x != spec.padding_id).astype("float32").expand_dims(-1))
             return block
 
         def table(name: str) -> Any:

@@ -21,9 +21,7 @@ def _cube(x: Any) -> Any:
     return x**3, lambda cotangent: 3 * x**2 * cotangent
 
 
-_SAME_NAME = (
-    "exp sqrt sin tanh abs sigmoid sign round floor maximum add matmul reshape transpose stop_gradient"
-)
+_SAME_NAME = "exp sqrt sin tanh abs sigmoid sign round floor maximum add matmul reshape transpose stop_gradient"
 OPS = SimpleNamespace(
     **{name: getattr(tf, name) for name in _SAME_NAME.split()},
     **{name: getattr(tf.nn, name) for name in ("relu", "softplus", "softmax", "log_softmax")},
@@ -49,9 +47,7 @@ OPS = SimpleNamespace(
     number=lambda x: float(tf.reduce_sum(x).numpy()),
     checkpoint=lambda function, x: tf.recompute_grad(function)(x),
     custom_cube=_cube,
-    sine_loop=lambda x: tf.while_loop(
-        lambda i, h: i < 2, lambda i, h: (i + 1, tf.sin(h)), (tf.constant(0), x)
-    )[1],
+    sine_loop=lambda x: tf.while_loop(lambda i, h: i < 2, lambda i, h: (i + 1, tf.sin(h)), (tf.constant(0), x))[1],
     without_grad=lambda function, x: tf.stop_gradient(function(x)),
     argmax=lambda x: tf.cast(tf.argmax(x, -1), x.dtype),
 )
@@ -175,14 +171,10 @@ class Module(tf.Module):
 
 def _keras_graph(kind: str, weights: Weights, dtype: str) -> Any:
     """The suite's two-layer model, written in Keras's other two ways."""
-    first, second = (
-        keras.layers.Dense(len(w["bias"]), name=name, dtype=dtype) for name, w in weights.items()
-    )
+    first, second = (keras.layers.Dense(len(w["bias"]), name=name, dtype=dtype) for name, w in weights.items())
     x, tanh = keras.Input(weights["fc1"]["kernel"].shape[:1], dtype=dtype), keras.layers.Activation("tanh")
     model = (
-        keras.Sequential([x, first, tanh, second])
-        if kind == "sequential"
-        else keras.Model(x, second(tanh(first(x))))
+        keras.Sequential([x, first, tanh, second]) if kind == "sequential" else keras.Model(x, second(tanh(first(x))))
     )
     model.set_weights([value for w in weights.values() for value in w.values()])
     return model
@@ -200,9 +192,7 @@ def _tape(function: Function) -> Function:
 
 def _in_while_loop(function: Function) -> Function:
     def loop(x: Any) -> Any:
-        return tf.while_loop(
-            lambda i, total: i < 2, lambda i, total: (i + 1, total + function(x) / 2), (0, 0 * x)
-        )[1]
+        return tf.while_loop(lambda i, total: i < 2, lambda i, total: (i + 1, total + function(x) / 2), (0, 0 * x))[1]
 
     return tf.function(loop)
 
@@ -248,9 +238,7 @@ class TensorFlowKit(Kit):
 
     def build(self, net: Net, weights: Weights, example: tuple[Any, ...], dtype: str, training: bool) -> Any:
         if keras.backend.backend() != "tensorflow":
-            raise RuntimeError(
-                f"Keras is running on {keras.backend.backend()}. Set KERAS_BACKEND=tensorflow."
-            )
+            raise RuntimeError(f"Keras is running on {keras.backend.backend()}. Set KERAS_BACKEND=tensorflow.")
         with tf.device(self.device):
             if self.flavour in ("module", "function"):
                 return Module(net, weights, dtype, traced=self.flavour == "function")

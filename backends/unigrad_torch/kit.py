@@ -101,9 +101,7 @@ def _module(spec: nets.Layer, w: LayerWeights) -> tuple[Any, dict[str, Any]]:
             layer = (nn.BatchNorm2d if spec.images else nn.BatchNorm1d)(spec.size, EPSILON)
             return layer, affine | {"running_mean": w["mean"], "running_var": w["variance"]}
         case nets.Embedding():
-            return nn.Embedding(spec.tokens, spec.size, spec.padding_id, sparse=spec.sparse), {
-                "weight": w["table"]
-            }
+            return nn.Embedding(spec.tokens, spec.size, spec.padding_id, sparse=spec.sparse), {"weight": w["table"]}
         case nets.Attention():
             return nn.MultiheadAttention(spec.size, spec.heads, batch_first=True), {
                 "in_proj_weight": np.concatenate([w[part].T for part in "qkv"]),
@@ -150,16 +148,12 @@ class Model(nn.Module):
         return (lambda x: layer(x)[0]) if isinstance(spec, nets.Recurrent) else layer
 
     def forward(self, *inputs: Any) -> Any:
-        return self.net.forward(
-            Scope(self.net, OPS, self.layer, lambda name: getattr(self, name).weight), *inputs
-        )
+        return self.net.forward(Scope(self.net, OPS, self.layer, lambda name: getattr(self, name).weight), *inputs)
 
 
 def _distributed(model: Any, example: Any) -> Any:
     if not torch.distributed.is_initialized():
-        torch.distributed.init_process_group(
-            "gloo", store=torch.distributed.HashStore(), rank=0, world_size=1
-        )
+        torch.distributed.init_process_group("gloo", store=torch.distributed.HashStore(), rank=0, world_size=1)
     return nn.parallel.DistributedDataParallel(model)
 
 

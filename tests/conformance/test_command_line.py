@@ -33,9 +33,7 @@ def absent(monkeypatch):
 
 
 def test_conformance_prints_a_table_and_writes_json(backend, tmp_path):
-    done = invoke(
-        "conformance", "--backend", backend, "--device", "cpu", "--json", tmp_path / "out.json", *ONE
-    )
+    done = invoke("conformance", "--backend", backend, "--device", "cpu", "--json", tmp_path / "out.json", *ONE)
     assert done.exit_code == 0, done.output
     assert all(word in done.stdout for word in ("call/mlp", backend, "1 pass"))
     document = json.loads((tmp_path / "out.json").read_text())
@@ -93,9 +91,7 @@ def test_doctor_reports_a_framework_that_does_not_work(absent, monkeypatch):
 
 
 def test_the_suite_runs_without_pytest_on_a_second_mxnet_device():
-    script = (
-        "import sys; sys.modules.update(pytest=None, hypothesis=None); from unigrad.cli import main; main()"
-    )
+    script = "import sys; sys.modules.update(pytest=None, hypothesis=None); from unigrad.cli import main; main()"
     command = [sys.executable, "-c", script, "conformance", "--backend", "mxnet", "--device", "cpu:1", *ONE]
     done = subprocess.run(command, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr

@@ -13,9 +13,7 @@ def after(method, change):
 
     def plant(backend, monkeypatch):
         sound = getattr(type(backend), method)
-        monkeypatch.setattr(
-            type(backend), method, lambda *args, **options: change(sound(*args, **options), args)
-        )
+        monkeypatch.setattr(type(backend), method, lambda *args, **options: change(sound(*args, **options), args))
 
     return plant
 
@@ -115,9 +113,7 @@ def unsupported(*args, **options):
     ],
 )
 def test_the_list_of_gaps_is_strict_on_torch(listed, behaviour, status, monkeypatch):
-    monkeypatch.setattr(
-        gaps, "GAPS", [gaps.Gap("torch", "^call/mlp/input_grad@", "planted")] if listed else []
-    )
+    monkeypatch.setattr(gaps, "GAPS", [gaps.Gap("torch", "^call/mlp/input_grad@", "planted")] if listed else [])
     if behaviour:
         monkeypatch.setattr(ug, "input_grad", behaviour)
     assert [result.status for result in run("torch", only=["call/mlp/input_grad@"])] == [status]

@@ -23,9 +23,7 @@ def test_finite_differences_match_the_closed_forms_of_a_linear_layer():
 
 def test_second_differences_match_a_closed_form():
     x, vector = np.array([0.5, 2.0]), direction(2)
-    np.testing.assert_allclose(
-        hessian_product(lambda x: np.sin(x).sum(), x, vector), -np.sin(x) * vector, atol=1e-7
-    )
+    np.testing.assert_allclose(hessian_product(lambda x: np.sin(x).sum(), x, vector), -np.sin(x) * vector, atol=1e-7)
 
 
 def test_draws_share_weights_that_all_differ_and_have_other_data():

@@ -14,9 +14,7 @@ def pytest_generate_tests(metafunc):
     metafunc.parametrize(
         ("kit", "check"),
         [
-            pytest.param(
-                kit, check, id=f"{kit.name}:{check.id}", marks=() if check.quick else pytest.mark.slow
-            )
+            pytest.param(kit, check, id=f"{kit.name}:{check.id}", marks=() if check.quick else pytest.mark.slow)
             for kit in map(load_kit, named or BACKENDS)
             for check in checks(kit, full=not quick_only)
         ],

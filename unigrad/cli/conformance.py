@@ -18,12 +18,8 @@ if TYPE_CHECKING:
 
 
 def conformance(
-    backend: Annotated[
-        list[str] | None, typer.Option(help="Repeat for several. Default: all installed.")
-    ] = None,
-    device: Annotated[
-        str | None, typer.Option(help="As cpu, cpu:1 or gpu:0. Default: the framework's own.")
-    ] = None,
+    backend: Annotated[list[str] | None, typer.Option(help="Repeat for several. Default: all installed.")] = None,
+    device: Annotated[str | None, typer.Option(help="As cpu, cpu:1 or gpu:0. Default: the framework's own.")] = None,
     json_file: Annotated[Path | None, typer.Option("--json", help="Write every result to this file.")] = None,
     only: Annotated[list[str] | None, typer.Option(help="A glob for the start of the ids to run.")] = None,
     full: Annotated[bool, typer.Option("--full", help="Every case by every call and kind of model.")] = False,
@@ -33,12 +29,8 @@ def conformance(
     from unigrad.conformance import report, run
 
     if json_file and (json_file.is_dir() or not json_file.parent.is_dir()):
-        raise typer.BadParameter(
-            f"must be a file in a folder that exists, got {json_file}", param_hint="--json"
-        )
-    installed = [
-        name for name, plugin in registry.plugins().items() if importlib.util.find_spec(plugin.framework)
-    ]
+        raise typer.BadParameter(f"must be a file in a folder that exists, got {json_file}", param_hint="--json")
+    installed = [name for name, plugin in registry.plugins().items() if importlib.util.find_spec(plugin.framework)]
     console, errors = Console(highlight=False), Console(stderr=True, highlight=False)
     if not (backend or installed):
         errors.print("No framework is installed. `unigrad doctor` says how to get one.")

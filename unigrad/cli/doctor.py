@@ -25,9 +25,7 @@ def doctor() -> None:
                 row = (*_examine(name), "ok")
             except Exception as error:  # a broken install can raise anything
                 row, broken = ("-", "-", "broken"), True
-                advice.append(
-                    f"{name}: {type(error).__name__}: {error}\n  To install it again: {plugin.install}"
-                )
+                advice.append(f"{name}: {type(error).__name__}: {error}\n  To install it again: {plugin.install}")
         table.add_row(*map(Text, (name, *row)))
     console = Console(highlight=False, markup=False)
     versions = ", ".join(f"{package} {metadata.version(package)}" for package in ("unigrad", "numpy"))

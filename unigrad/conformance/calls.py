@@ -43,9 +43,7 @@ def _clipped(s: Subject, o: Oracle) -> Any:
 
 
 def _norms_by_name(s: Subject, o: Oracle) -> Any:
-    return {
-        name: np.linalg.norm(g.reshape(len(g), -1), axis=1) for name, g in s.named(o.per_sample_grad).items()
-    }
+    return {name: np.linalg.norm(g.reshape(len(g), -1), axis=1) for name, g in s.named(o.per_sample_grad).items()}
 
 
 def _gram(s: Subject, o: Oracle, other: Oracle) -> np.ndarray:
@@ -98,9 +96,7 @@ CALLS = {
     "jacobian.params.batched": Call(
         "jacobian", lambda s, o: s.named(o.batched_param_jacobian), {"params": "*", "batched": True}
     ),
-    "jacobian.output": Call(
-        "jacobian", lambda s, o: o.layer_jacobian, extra=lambda s: {"output": s.case.layer}
-    ),
+    "jacobian.output": Call("jacobian", lambda s, o: o.layer_jacobian, extra=lambda s: {"output": s.case.layer}),
     "layer_grad": Call(
         "layer_grad",
         lambda s, o: {s.case.layer: (o.activation(o.inputs), o.layer_grad)},
@@ -113,9 +109,7 @@ CALLS = {
         {"params": "*"},
         tangent=lambda s: s.named(_weight_direction(s)),
     ),
-    "hvp": Call(
-        "hvp", _hvp, {"wrt": 0}, lambda s: {"vector": s.trial.array(_input_direction(s), s.case.dtype)}
-    ),
+    "hvp": Call("hvp", _hvp, {"wrt": 0}, lambda s: {"vector": s.trial.array(_input_direction(s), s.case.dtype)}),
     "hvp.params": Call(
         "hvp",
         _param_hvp,

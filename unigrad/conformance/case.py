@@ -100,15 +100,11 @@ class Oracle:
 
     @cached_property
     def per_sample_grad(self) -> Array:
-        return derivative(
-            lambda w: np.array([self.loss(w, self.inputs, r) for r in self.samples]), self.weights
-        )
+        return derivative(lambda w: np.array([self.loss(w, self.inputs, r) for r in self.samples]), self.weights)
 
     def _input_jacobian(self, run: Callable[[tuple[Array, ...], Any], Array]) -> Any:
         return self.per_output(
-            lambda pick: self.per_input(
-                lambda i: derivative(lambda x: run(self.replacing(i, x), pick), self.inputs[i])
-            )
+            lambda pick: self.per_input(lambda i: derivative(lambda x: run(self.replacing(i, x), pick), self.inputs[i]))
         )
 
     @cached_property
@@ -144,9 +140,7 @@ class Oracle:
     @cached_property
     def layer_grad(self) -> Array:
         def loss(moved: Array) -> float:
-            return self.loss(
-                self.weights, self.inputs, tap=lambda name, a: moved if name == self.case.layer else a
-            )
+            return self.loss(self.weights, self.inputs, tap=lambda name, a: moved if name == self.case.layer else a)
 
         return derivative(loss, self.activation(self.inputs))
 

@@ -99,9 +99,7 @@ def scenario(
                     for route in (False, True) if prepared else (False,):
                         listed = quick is None or variant in quick
                         is_quick = quick == "all" or (listed and index == 0 and not route)
-                        yield Check(
-                            group, function.__name__, variant, flavour, route, bound(variant), is_quick
-                        )
+                        yield Check(group, function.__name__, variant, flavour, route, bound(variant), is_quick)
 
         SOURCES.append(expand)
         return function

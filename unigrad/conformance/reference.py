@@ -128,8 +128,7 @@ def _embedding(layer: nets.Embedding, w: LayerWeights, ids: Array) -> Array:
 
 def _attention(layer: nets.Attention, w: LayerWeights, x: Array) -> Array:
     q, k, v = (
-        (x @ w[part] + w[f"{part}_bias"]).reshape(*x.shape[:2], layer.heads, -1).swapaxes(1, 2)
-        for part in "qkv"
+        (x @ w[part] + w[f"{part}_bias"]).reshape(*x.shape[:2], layer.heads, -1).swapaxes(1, 2) for part in "qkv"
     )
     scores = q @ k.swapaxes(2, 3) / np.sqrt(q.shape[-1])
     if layer.causal:
@@ -181,11 +180,7 @@ def run(
         spec, w = net.spec(name), weights[net.owner(name)]
         if isinstance(spec, nets.Weight):
             return w["value"]
-        apply = (
-            partial(_batch_norm, training=training)
-            if isinstance(spec, nets.BatchNorm)
-            else _LAYERS[type(spec)]
-        )
+        apply = partial(_batch_norm, training=training) if isinstance(spec, nets.BatchNorm) else _LAYERS[type(spec)]
         return lambda x: tap(name, apply(spec, w, x))
 
     return net.forward(Scope(net, OPS, layer, lambda name: weights[name]["table"]), *inputs)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 
-from rich.table import Table
+from rich.table import Column, Table
 from rich.text import Text
 
 from .gaps import GAPS, KINKS, find_gap
@@ -28,13 +28,11 @@ def table(results: Sequence[Result]) -> Table:
     counts: dict[str, dict[str, Counter[str]]] = defaultdict(lambda: defaultdict(Counter))
     for result in results:
         counts[_case_of(result.id)][result.backend][result.status] += 1
-    view = Table("case", *map(Text, backends))  # type: ignore[arg-type]
+    view = Table("case", *(Column(Text(name)) for name in backends))
     for case, row in counts.items():
         view.add_row(Text(case), *(_cell(row[backend]) for backend in backends))
     view.add_section()
-    view.add_row(
-        "all", *(_cell(Counter(r.status for r in results if r.backend == name)) for name in backends)
-    )
+    view.add_row("all", *(_cell(Counter(r.status for r in results if r.backend == name)) for name in backends))
     return view
 
 
@@ -46,9 +44,7 @@ def support_page(backends: Sequence[str]) -> str:
     """The page follows from the checks and the list of gaps, which the suite holds to be exact."""
     kits = {name: load_kit(name) for name in backends}
     notes = {gap: number for number, gap in enumerate(GAPS, 1)}
-    tables: dict[str, dict[str, dict[str, list[int]]]] = defaultdict(
-        lambda: defaultdict(lambda: defaultdict(list))
-    )
+    tables: dict[str, dict[str, dict[str, list[int]]]] = defaultdict(lambda: defaultdict(lambda: defaultdict(list)))
     for name, kit in kits.items():
         kit.add_second_cpu()
         for check in checks(kit, full=True):
@@ -72,9 +68,7 @@ def support_page(backends: Sequence[str]) -> str:
         "## Kinds of model",
         _markdown(["Backend", "Kinds"], ([n, ", ".join(k.flavours + k.wrappers)] for n, k in kits.items())),
         "## Gaps in the frameworks",
-        _markdown(
-            ["Gap", "Backend", "Reason"], ([str(n), gap.backend, gap.reason] for gap, n in notes.items())
-        ),
+        _markdown(["Gap", "Backend", "Reason"], ([str(n), gap.backend, gap.reason] for gap, n in notes.items())),
         "## Kinks",
         "Where a function has no derivative, unigrad returns the framework's own choice.",
         _markdown(

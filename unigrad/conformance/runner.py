@@ -54,17 +54,13 @@ def run_check(kit_type: type[Kit], check: Check, device: str | None = None) -> R
     except Exception as error:
         if gap and isinstance(error, ug.UnsupportedError):
             return Result(kit_type.name, check.id, "gap", gap.reason)
-        return Result(
-            kit_type.name, check.id, "fail", f"{type(error).__name__}: {error}", traceback.format_exc()
-        )
+        return Result(kit_type.name, check.id, "fail", f"{type(error).__name__}: {error}", traceback.format_exc())
     if gap:
         return Result(kit_type.name, check.id, "fail", f"passes, but is listed as a gap: {gap.reason}")
     return Result(kit_type.name, check.id, "pass")
 
 
-def run(
-    backend: str, device: str | None = None, full: bool = False, only: Sequence[str] = ()
-) -> Iterator[Result]:
+def run(backend: str, device: str | None = None, full: bool = False, only: Sequence[str] = ()) -> Iterator[Result]:
     """A backend or device that is missing, or a selection that matches nothing, is a failure."""
     try:
         kit = load_kit(backend)

@@ -44,9 +44,7 @@ def _pairs(got: Any, expected: Any, path: str) -> Iterator[tuple[str, Any, np.nd
         require(got is None, f"{path} should be None, and is a {type(got).__name__}")
     elif isinstance(expected, Mapping):
         require(isinstance(got, Mapping), f"{path} should be a mapping, and is a {type(got).__name__}")
-        require(
-            set(got) == set(expected), f"{path} should have the keys {list(expected)}, and has {list(got)}"
-        )
+        require(set(got) == set(expected), f"{path} should have the keys {list(expected)}, and has {list(got)}")
         for key, part in expected.items():
             yield from _pairs(got[key], part, f"{path}[{key!r}]")
     elif isinstance(expected, tuple | list):
@@ -86,9 +84,7 @@ class Trial:
         """`op` as a function of the data, direct or prepared."""
         return ug.prepare(op, model, **options) if self.prepared else partial(op, model, **options)
 
-    def match(
-        self, got: Any, expected: Any, dtype: str = "float32", numpy: bool = False, like: str = ""
-    ) -> None:
+    def match(self, got: Any, expected: Any, dtype: str = "float32", numpy: bool = False, like: str = "") -> None:
         """Structure, kind of array, dtype, device, shape and values. `like` names a coarser tolerance."""
         if isinstance(got, list) and isinstance(expected, tuple) and self.kit.flavour in self.kit.traced:
             got = tuple(got)  # tracing may turn a model's tuple of outputs into a list
@@ -154,9 +150,7 @@ class Trial:
         return second
 
     @contextmanager
-    def raises(
-        self, kind: type[BaseException] | tuple[type[BaseException], ...], *words: str
-    ) -> Iterator[None]:
+    def raises(self, kind: type[BaseException] | tuple[type[BaseException], ...], *words: str) -> Iterator[None]:
         """A unigrad error of this kind, whose message holds the words."""
         try:
             yield
@@ -186,9 +180,7 @@ class Subject:
         self.options = {"training": True} if case.training and kit.flavour not in kit.modeless else {}
         if case.net.layers or kit.flavour != kit.flavours[0]:
             example = self.x if isinstance(self.x, tuple) else (self.x,)
-            self.model = kit.build(
-                case.net, case.net.weights(self.oracle.weights), example, case.dtype, case.training
-            )
+            self.model = kit.build(case.net, case.net.weights(self.oracle.weights), example, case.dtype, case.training)
         else:
             self.model = partial(case.net.forward, kit.ops)
 
@@ -202,27 +194,17 @@ class Subject:
         """For each native parameter, where its elements stand in the case's flat weights: read off the
         values, which all differ. This also checks `ug.parameters` for its names and that none is lost."""
         places = {value: place for place, value in enumerate(self.oracle.weights)}
-        slots = [
-            (name, key) for name, key, shape, _ in self.case.net.slots() for _ in range(int(np.prod(shape)))
-        ]
+        slots = [(name, key) for name, key, shape, _ in self.case.net.slots() for _ in range(int(np.prod(shape)))]
         layout = {}
         for name, array in ug.parameters(self.model).items():
             values = self.trial.kit.numpy(array)
-            require(
-                all(float(v) in places for v in values.flat), f"{name} does not hold the weights it was given"
-            )
+            require(all(float(v) in places for v in values.flat), f"{name} does not hold the weights it was given")
             layout[name] = np.array([places[float(v)] for v in values.flat]).reshape(values.shape)
-            layer = (
-                self.case.net.owner(name.split(".")[0])
-                if name.split(".")[0] in self.case.net.layers
-                else None
-            )
+            layer = self.case.net.owner(name.split(".")[0]) if name.split(".")[0] in self.case.net.layers else None
             require(layer == slots[layout[name].flat[0]][0], f"{name} is not named after its layer")
         listed = [int(place) for index in layout.values() for place in index.flat]
         require(len(listed) == len(set(listed)), f"a weight is listed twice among {list(layout)}")
-        lost = {
-            slots[place] for place in set(range(len(slots))) - set(listed) if slots[place][1] != "spare_bias"
-        }
+        lost = {slots[place] for place in set(range(len(slots))) - set(listed) if slots[place][1] != "spare_bias"}
         require(not lost, f"{sorted(lost)} are missing from {list(layout)}")
         return layout
 

@@ -100,9 +100,7 @@ class JaxKit(Kit):
                     state[f"identity of {path}"] = id(node)
         else:  # immutable, but a donated buffer would be gone
             leaves = jax.tree.leaves(model.params if isinstance(model, ug.Functional) else model)
-            state |= {
-                f"leaf {i}": self.numpy(leaf) for i, leaf in enumerate(leaves) if isinstance(leaf, jax.Array)
-            }
+            state |= {f"leaf {i}": self.numpy(leaf) for i, leaf in enumerate(leaves) if isinstance(leaf, jax.Array)}
         return state
 
     def weight(self, model: Any, name: str) -> Any:

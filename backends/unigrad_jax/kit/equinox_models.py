@@ -113,9 +113,7 @@ def equinox_model(net: Net, weights: Weights, array: Any) -> Any:
     def call(self: Any, *inputs: Any) -> Any:
         def layer(name: str) -> Any:
             spec, value = net.spec(name), getattr(self, net.owner(name))
-            return (
-                value if isinstance(spec, nets.Weight) else partial(_batched, spec, value, states.get(name))
-            )
+            return value if isinstance(spec, nets.Weight) else partial(_batched, spec, value, states.get(name))
 
         return net.forward(Scope(net, OPS, layer, lambda name: getattr(self, name).weight), *inputs)
 

@@ -183,9 +183,7 @@ class LinenModel(linen.Module):
 def linen_model(net: Net, weights: Weights, array: Any, training: bool) -> Any:
     params = {name: _linen_values(spec, weights[name]) for name, spec in net.layers.items() if spec.shapes()}
     statistics = {
-        name: {"mean": array(w["mean"]), "var": array(w["variance"])}
-        for name, w in weights.items()
-        if "mean" in w
+        name: {"mean": array(w["mean"]), "var": array(w["variance"])} for name, w in weights.items() if "mean" in w
     }
     module, rngs = LinenModel(net, training), {"dropout": jax.random.key(0)}
 

@@ -46,9 +46,7 @@ OPS = SimpleNamespace(
     number=lambda x: float(jax.lax.stop_gradient(x).sum()),
     checkpoint=lambda function, x: jax.checkpoint(function)(x),
     custom_cube=_cube,
-    sine_loop=lambda x: jax.lax.while_loop(lambda s: s[0] < 2, lambda s: (s[0] + 1, jnp.sin(s[1])), (0, x))[
-        1
-    ],
+    sine_loop=lambda x: jax.lax.while_loop(lambda s: s[0] < 2, lambda s: (s[0] + 1, jnp.sin(s[1])), (0, x))[1],
     stop_gradient=jax.lax.stop_gradient,
     without_grad=lambda function, x: jax.lax.stop_gradient(function(x)),
     argmax=lambda x: x.argmax(-1).astype(x.dtype),

@@ -31,9 +31,7 @@ _TARGETS = {
 @scenario("argument", each=_TARGETS, prepared=True)
 def named_loss(t: Trial, kind: str) -> None:
     (name, targets), logits = _TARGETS[kind], direction(3, 2, 4)
-    value, grad = t.bind(ug.input_grad, lambda x: x * 1, loss=name, with_value=True)(
-        *t.arrays((logits, targets))
-    )
+    value, grad = t.bind(ug.input_grad, lambda x: x * 1, loss=name, with_value=True)(*t.arrays((logits, targets)))
     t.match(value.loss, reference.loss(name, logits, targets))
     t.match(grad, derivative(lambda x: reference.loss(name, x, targets), logits))
 
@@ -44,9 +42,7 @@ def extreme_logits(t: Trial) -> None:
     slopes = np.array([[0.5, -0.5], [-0.25, 0.25]])
     t.expect(slopes, ug.input_grad, lambda x: x * 1, x, t.array(np.array([1, 0])), loss="cross_entropy")
     slopes = np.array([[0.25, -0.25], [0.125, -0.125]])
-    t.expect(
-        slopes, ug.input_grad, lambda x: x * 1, x, t.array([[0, 1], [0, 1]]), loss="binary_cross_entropy"
-    )
+    t.expect(slopes, ug.input_grad, lambda x: x * 1, x, t.array([[0, 1], [0, 1]]), loss="binary_cross_entropy")
 
 
 @scenario("argument", prepared=True)
@@ -54,9 +50,7 @@ def callable_loss(t: Trial) -> None:
     a, b = t.arrays((A, B))
     t.expect(2 * A * B, ug.input_grad, lambda x: x * x, a, b, loss=lambda output, targets: output * targets)
     t.expect(4 * A**3, ug.input_grad, lambda x: x * x, a, loss=lambda output: t.ops.sum(output * output))
-    t.expect(
-        2 * A, ug.input_grad, lambda x: {"square": x * x, "same": x}, a, loss=lambda output: output["square"]
-    )
+    t.expect(2 * A, ug.input_grad, lambda x: {"square": x * x, "same": x}, a, loss=lambda output: output["square"])
 
 
 @scenario("argument", prepared=True)
@@ -64,12 +58,8 @@ def cotangent(t: Trial) -> None:
     s, weights = t.build(MLP), direction(3, 2)
     options = {"cotangent": t.array(weights)}
     t.expect(np.tensordot(weights, s.oracle.jacobian, 2), ug.input_grad, s.model, s.x, **options)
-    t.expect(
-        s.named(np.tensordot(weights, s.oracle.param_jacobian, 2)), ug.param_grad, s.model, s.x, **options
-    )
-    t.expect(
-        2 * A * B + 3 * A, ug.input_grad, lambda x: (x * x, 3 * x), t.array(A), cotangent=t.arrays((B, A))
-    )
+    t.expect(s.named(np.tensordot(weights, s.oracle.param_jacobian, 2)), ug.param_grad, s.model, s.x, **options)
+    t.expect(2 * A * B + 3 * A, ug.input_grad, lambda x: (x * x, 3 * x), t.array(A), cotangent=t.arrays((B, A)))
 
 
 @scenario("argument", prepared=True)
@@ -121,9 +111,7 @@ def params(t: Trial, kind: str) -> None:
             ug.per_sample_norm,
             params=selector,
         )
-        t.expect(
-            s.named(s.oracle.param_jacobian, chosen.__contains__), ug.jacobian, s.model, s.x, params=selector
-        )
+        t.expect(s.named(s.oracle.param_jacobian, chosen.__contains__), ug.jacobian, s.model, s.x, params=selector)
 
 
 @scenario("argument", flavours=mutable, prepared=True)
@@ -154,9 +142,7 @@ def with_value(t: Trial) -> None:
         t.match((value.loss, value.output), (o.loss(o.weights, o.inputs), o.output))
         t.match(result, answer)
     value, result = t.bind(ug.per_sample_grad, s.model, loss=MLP.loss, with_value=True)(s.x, s.y)
-    t.match(
-        (value.loss, value.output), (np.array([o.loss(o.weights, o.inputs, r) for r in o.samples]), o.output)
-    )
+    t.match((value.loss, value.output), (np.array([o.loss(o.weights, o.inputs, r) for r in o.samples]), o.output))
     t.match(result, s.named(o.per_sample_grad))
     value, result = t.bind(ug.jacobian, s.model, with_value=True)(s.x)
     t.match((value.output, result), (o.output, o.jacobian))
@@ -194,9 +180,7 @@ def functional_nest(t: Trial) -> None:
 @scenario("argument", flavours=lambda kit: [f for f in kit.flavours if f not in kit.layerless], prepared=True)
 def functional_of_models(t: Trial) -> None:
     s = t.build(MLP)
-    model = ug.Functional(
-        lambda p, x: p["net"](t.ops.mul(x, p["gain"])), {"net": s.model, "gain": t.array([1] * 4)}
-    )
+    model = ug.Functional(lambda p, x: p["net"](t.ops.mul(x, p["gain"])), {"net": s.model, "gain": t.array([1] * 4)})
     expected = {f"net.{name}": g for name, g in s.named(s.oracle.param_grad).items()}
     expected["gain"] = (s.oracle.input_grad * s.oracle.inputs[0]).sum(0)
     with t.unchanged(s.model):
@@ -211,9 +195,7 @@ def batch_axis(t: Trial, method: str) -> None:
         return t.ops.mul(t.ops.mul(t.ops.transpose(x, (1, 0)), shared), w["w"])
 
     inputs = ug.batch_axis(t.array(x), 1), ug.batch_axis(t.array(shared), None)
-    t.expect(
-        {"w": x.T * B}, ug.per_sample_grad, ug.Functional(forward, {"w": t.array(A)}), inputs, method=method
-    )
+    t.expect({"w": x.T * B}, ug.per_sample_grad, ug.Functional(forward, {"w": t.array(A)}), inputs, method=method)
 
 
 @scenario("argument")

@@ -71,9 +71,7 @@ def create_graph(t: Trial, op: str) -> None:
     t.match(t.kit.native_grad(_cosine_by(t, op, create_graph=True), t.array(X)), -np.sin(X))
 
 
-@scenario(
-    "composition", each=lambda kit: [f"{name}.{op}" for name in kit.transforms for op in INNER], prepared=True
-)
+@scenario("composition", each=lambda kit: [f"{name}.{op}" for name in kit.transforms for op in INNER], prepared=True)
 def inside_a_transform(t: Trial, variant: str) -> None:
     name, _, op = variant.partition(".")
     transformed = t.kit.transforms[name](_cosine_by(t, op))
@@ -108,9 +106,7 @@ def _layered(kit: type[Kit]) -> list[str]:
 
 @scenario("composition", flavours=_layered, prepared=True)
 def gradient_penalty(t: Trial) -> None:
-    s = t.build(
-        replace(MLP, name="critic", loss=None, net=Net(lambda m, x: m.fc2(m.sin(m.fc1(x))), **MLP.net.layers))
-    )
+    s = t.build(replace(MLP, name="critic", loss=None, net=Net(lambda m, x: m.fc2(m.sin(m.fc1(x))), **MLP.net.layers)))
     o, weights = s.oracle, direction(3, 4)
 
     def penalty(critic: Any, x: Any) -> Any:

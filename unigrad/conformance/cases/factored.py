@@ -64,9 +64,7 @@ RULES = [
     _case(
         "folded_sequence_first",
         SQUARE,
-        lambda m, x: m.sum(
-            m.reshape(m.tanh(m.fc(m.reshape(m.transpose(x, (1, 0, 2)), (-1, 4)))), (3, -1, 2)), 0
-        ),
+        lambda m, x: m.sum(m.reshape(m.tanh(m.fc(m.reshape(m.transpose(x, (1, 0, 2)), (-1, 4)))), (3, -1, 2)), 0),
         fc=Dense(4, 2),
     ),
     _case("relu_in_place", VECTORS, lambda m, x: m.b(m.relu_in_place(m.a(x))), a=Dense(4, 5), b=Dense(5, 2)),
@@ -150,7 +148,5 @@ cases(
     quick="per_sample_grad clipped_grad jacobian.batched",
 )
 RANDOM_CALLS = f"per_sample_grad.loop {FACTORED_CALLS}"
-cases(
-    "factored", map(random_case, range(2)), RANDOM_CALLS, quick="per_sample_grad.factored grad_gram.factored"
-)
+cases("factored", map(random_case, range(2)), RANDOM_CALLS, quick="per_sample_grad.factored grad_gram.factored")
 cases("factored", map(random_case, range(2, 10)), RANDOM_CALLS, quick="")

@@ -37,9 +37,7 @@ def on_images(name: str, layer: Layer, inputs: Draw = IMAGES, rank: int = 4) -> 
 
 def _pooled(name: str) -> Case:
     net = Net(
-        lambda m, x: m.head(
-            m.reshape(m.from_image(getattr(m, name)(m.relu(m.conv(m.to_image(x))))), (-1, 8))
-        ),
+        lambda m, x: m.head(m.reshape(m.from_image(getattr(m, name)(m.relu(m.conv(m.to_image(x))))), (-1, 8))),
         conv=Conv(2, 2, (3, 3), padding=1),
         head=Dense(8, 3),
     )
@@ -98,9 +96,7 @@ FACTORED = [
 ]
 
 BATCH_CALLS = "input_grad param_grad jacobian jacobian.params jvp jvp.params"
-SAMPLE_CALLS = (
-    "per_sample_grad per_sample_grad.loop per_sample_grad.vmap per_sample_norm clipped_grad grad_gram"
-)
+SAMPLE_CALLS = "per_sample_grad per_sample_grad.loop per_sample_grad.vmap per_sample_norm clipped_grad grad_gram"
 FACTORED_CALLS = "per_sample_grad.factored per_sample_norm.factored clipped_grad.factored grad_gram.factored"
 GENERAL_CALLS = f"{BATCH_CALLS} {SAMPLE_CALLS} jacobian.batched jacobian.params.batched"
 TOKEN_CALLS = f"param_grad jacobian.params jacobian.params.batched jvp.params {SAMPLE_CALLS} {FACTORED_CALLS}"

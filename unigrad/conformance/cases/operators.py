@@ -40,9 +40,7 @@ OTHERS = [
     _case("two_outputs", lambda m, x: (m.sin(x), m.sum(x * x)), loss=None),
     _case("two_by_two", lambda m, a, b: (a * b, m.sin(a) + b), ANY, ANY, loss=None),
 ]
-DOUBLE = [
-    replace(case, name=f"{case.name}_float64", dtype="float64") for case in (SMOOTH[2], SMOOTH[5], OTHERS[-1])
-]
+DOUBLE = [replace(case, name=f"{case.name}_float64", dtype="float64") for case in (SMOOTH[2], SMOOTH[5], OTHERS[-1])]
 
 FIRST_ORDER = "input_grad jacobian jacobian.reverse jacobian.forward jacobian.batched jvp"
 cases("operator", SMOOTH, f"{FIRST_ORDER} hvp", quick="input_grad jacobian")

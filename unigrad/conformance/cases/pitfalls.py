@@ -71,9 +71,7 @@ def dropout_mask_per_sample(t: Trial, method: str) -> None:
     t.match((clipped["fc.bias"], clipped.sample_norms), ((masks / norms[:, None]).sum(0), norms))
 
 
-@scenario(
-    "pitfall", each=lambda kit: [f"{pause}.{way}" for pause in kit.pauses for way in WAYS], prepared=True
-)
+@scenario("pitfall", each=lambda kit: [f"{pause}.{way}" for pause in kit.pauses for way in WAYS], prepared=True)
 def recording_is_off(t: Trial, variant: str) -> None:
     pause, _, way = variant.partition(".")
     expected, call = call_by(t, way, lambda x: x * x, 2 * X)
@@ -105,9 +103,7 @@ def _eager(kit: type[Kit]) -> list[str]:
 
 BRANCHES = Case("branches", Net(_branch, up=Dense(4, 2), down=Dense(4, 2)), (_signed,))
 NUMBER = Case("item", Net(lambda m, x: m.tanh(m.fc(x) * m.number(x)), fc=Dense(4, 2)), (VECTORS,))
-_BY_SAMPLE = (
-    "per_sample_grad per_sample_grad.loop per_sample_norm clipped_grad grad_gram jacobian.params.batched"
-)
+_BY_SAMPLE = "per_sample_grad per_sample_grad.loop per_sample_norm clipped_grad grad_gram jacobian.params.batched"
 cases("pitfall", [BRANCHES, NUMBER], f"param_grad {_BY_SAMPLE}", "per_sample_grad clipped_grad", _eager)
 
 
@@ -199,9 +195,7 @@ def half_precision(t: Trial, dtype: str) -> None:
     t.match(clipped, {"w": np.array([6, 8])}, dtype)
 
 
-@scenario(
-    "pitfall", each=("auto", "factored", "vmap", "loop"), flavours=every, prepared=True, quick=("auto",)
-)
+@scenario("pitfall", each=("auto", "factored", "vmap", "loop"), flavours=every, prepared=True, quick=("auto",))
 def nan_stays_in_its_row(t: Trial, method: str) -> None:
     s = t.build(MLP)
     x, rows = s.oracle.inputs[0].copy(), s.oracle.per_sample_grad.copy()
@@ -249,7 +243,8 @@ import keras, numpy as np, unigrad as ug
 
 model = keras.Sequential([keras.Input((2,)), keras.layers.Dense(1, name="fc")])
 x = np.array([[1.0, 2], [3, 4]])
-prepared = {op: ug.prepare(op, model) for op in (ug.input_grad, ug.param_grad, ug.per_sample_grad, ug.jacobian)}
+ops = (ug.input_grad, ug.param_grad, ug.per_sample_grad, ug.jacobian)
+prepared = {op: ug.prepare(op, model) for op in ops}
 for kernel in (np.array([[5.0], [6]]), np.array([[7.0], [8]])):
     model.set_weights([kernel, np.ones(1)])
     for call in (lambda op: op(model, x), lambda op: prepared[op](x)):
@@ -261,9 +256,7 @@ for kernel in (np.array([[5.0], [6]]), np.array([[7.0], [8]])):
 """
 
 
-@scenario(
-    "pitfall", flavours=lambda kit: plainest(kit) if kit.hosts_keras and find_spec("keras") else (), quick=()
-)
+@scenario("pitfall", flavours=lambda kit: plainest(kit) if kit.hosts_keras and find_spec("keras") else (), quick=())
 def keras_as_a_guest(t: Trial) -> None:
     in_fresh_process(_KERAS, KERAS_BACKEND=t.kit.name)
 

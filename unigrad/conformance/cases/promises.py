@@ -85,9 +85,7 @@ def results_are_the_callers_own(t: Trial) -> None:
             for array in grads.values():
                 array[...] = np.nan
     x, cotangent = A.astype("float32"), A.astype("float32")
-    value, grad = t.bind(
-        ug.input_grad, lambda x: x, cotangent=cotangent, with_value=True, backend=t.kit.name
-    )(x)
+    value, grad = t.bind(ug.input_grad, lambda x: x, cotangent=cotangent, with_value=True, backend=t.kit.name)(x)
     require(not np.shares_memory(grad, cotangent), "the gradient shares memory with the cotangent")
     require(not np.shares_memory(value.output, x), "the output shares memory with the input")
 
@@ -251,9 +249,7 @@ def weight_read_from_a_list(t: Trial) -> None:
     t.expect({"0": np.array([8])}, ug.param_grad, model, t.array([2]))
 
 
-@scenario(
-    "promise", flavours=lambda kit: kit.flavours[:1] if "complex64" in kit.dtypes else (), prepared=True
-)
+@scenario("promise", flavours=lambda kit: kit.flavours[:1] if "complex64" in kit.dtypes else (), prepared=True)
 def complex_convention(t: Trial) -> None:
     z = np.array([[1 + 2j], [3 - 1j]])
     t.match(t.bind(ug.input_grad, lambda z: t.ops.abs(z) ** 2)(t.array(z, "complex64")), 2 * z, "complex64")

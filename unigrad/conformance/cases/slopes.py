@@ -83,9 +83,7 @@ def wide_and_tall(t: Trial) -> None:
         return t.ops.concat(*[x + t.ops.without_grad(lambda x: x * x, x)] * 8)
 
     t.expect(np.ones((8, 1)), ug.jacobian, fan_out, t.array([3]))
-    t.expect(
-        np.full((8, 1), 27), ug.jacobian, lambda x: t.ops.concat(*[t.ops.custom_cube(x)] * 8), t.array([3])
-    )
+    t.expect(np.full((8, 1), 27), ug.jacobian, lambda x: t.ops.concat(*[t.ops.custom_cube(x)] * 8), t.array([3]))
 
 
 @scenario("slope", prepared=True)
