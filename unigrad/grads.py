@@ -29,9 +29,17 @@ class Source:
     """All of a `Grads` but its arrays. Equal sources may replace each other, as in a loop's carry."""
 
     models: Models = field(compare=False)
-    leading: int | None = 0  # Axes before the parameter's own; `None` if that differs between entries.
+    leading: int = 0  # Axes before the parameter's own.
     unused: tuple[str, ...] = field(default=(), compare=False)
     method: str | None = field(default=None, compare=False)
+
+
+class _Builder(NamedTuple):
+    names: tuple[str, ...]
+    source: Source
+
+    def unflatten(self, children: list[Array]) -> Grads:
+        return Grads(zip(self.names, children, strict=True), self.source)
 
 
 class _Missing(ArgumentError, KeyError):
@@ -41,9 +49,7 @@ class _Missing(ArgumentError, KeyError):
 class Grads(Mapping[str, Any]):
     """An ordered, read-only mapping from parameter name to gradient."""
 
-    def __init__(
-        self, entries: Iterable[tuple[str, Array]], source: Source, sample_norms: Array | None = None
-    ) -> None:
+    def __init__(self, entries: Iterable[tuple[str, Array]], source: Source, sample_norms: Array | None = None) -> None:
         self._entries = dict(entries)
         self.source = source
         self.sample_norms = sample_norms
@@ -98,7 +104,7 @@ class Grads(Mapping[str, Any]):
     def tree(self) -> Any:
         """For an optimiser: on JAX the parameters' own nest, elsewhere `(gradient, parameter)` pairs."""
         with self._scope():
-            return self.source.models.gradient_tree(self._entries, self.source.leading or 0)
+            return self.source.models.gradient_tree(self._entries, self.source.leading)
 
     def store(self) -> None:
         """Write `.grad` for a native torch or Gluon optimiser."""
@@ -108,6 +114,10 @@ class Grads(Mapping[str, Any]):
                 "output. Store the result of param_grad or clipped_grad."
             )
         self.source.models.store(self._entries)
+
+    def open_nest(self) -> tuple[tuple[str, ...], list[Array], _Builder]:
+        """For `unigrad.nests`: a nested call's result may be part of a model's output."""
+        return tuple(self), list(self.values()), _Builder(tuple(self), self.source)
 
     def __repr__(self) -> str:
         from rich.console import Console  # Slow to import, and seldom needed.
@@ -149,7 +159,7 @@ class Grads(Mapping[str, Any]):
 
     def _squares(self, array: Array) -> Array:
         if isinstance(array, np.ndarray):
-            return np.sum(np.square(np.abs(array), dtype=np.promote_types(np.abs(array[...].flat[:0]).dtype, "f4")))
+            return np.sum(np.square(np.abs(array), dtype=np.promote_types(array.real.dtype, "float32")))
         backend = self.source.models.backend
         size = backend.xp.abs(array)
         size = backend.cast(size, "float64" if backend.dtype(size) == "float64" else "float32")

@@ -34,6 +34,25 @@ def host_buffer(shape: tuple[int, ...], dtype: str) -> np.ndarray:
     return raw[start : start + size].view(dtype).reshape(shape)
 
 
+def outer_product(rows: np.ndarray, columns: np.ndarray) -> np.ndarray:
+    """`Backend.outer_product` into a `host_buffer`, for frameworks that cannot write to given memory."""
+    out = host_buffer((len(rows), rows.shape[2], columns.shape[2]), rows.dtype.name)
+    multiply = np.multiply if rows.shape[1] == 1 else np.matmul
+    with np.errstate(all="ignore"):
+        return multiply(rows.swapaxes(1, 2), columns, out=out)
+
+
+def scatter_rows(indices: np.ndarray, rows: np.ndarray, size: int) -> np.ndarray:
+    """`Backend.scatter_rows`, likewise."""
+    out = host_buffer((len(rows), size, rows.shape[2]), rows.dtype.name)
+    out.fill(0)
+    samples = np.arange(len(out))
+    with np.errstate(all="ignore"):
+        for step in range(indices.shape[1]):  # Within a step no two samples share a row, so none is lost.
+            out[samples, indices[:, step]] += rows[:, step]
+    return out
+
+
 def item_size(dtype: str) -> int:
     return 2 if dtype == "bfloat16" else np.dtype(dtype).itemsize
 

@@ -94,6 +94,10 @@ class Backend(ABC):
         """Whether the values can be read now: false under `vmap`, `tap`, `compile` and native tracing."""
         return True
 
+    def detach(self, array: Array) -> Array:
+        """An input without the history that the caller recorded for it. It may share memory."""
+        return array
+
     def protect(self, array: Array, graph: bool) -> Array:
         """A copy that a model may write to, with the original's history only if `graph`."""
         return array
@@ -120,7 +124,7 @@ class Backend(ABC):
         """An adapter without slots for layers that only show while `function` runs, as in Flax Linen."""
         return None
 
-    def is_frozen(self, array: Array) -> bool:
+    def is_frozen(self, array: Array, name: str) -> bool:
         """Whether an array that stands bare in `Functional` is marked as not trainable."""
         return False
 
@@ -199,6 +203,10 @@ class Backend(ABC):
         """
         raise Defeated("this backend has no vectoriser")
 
+    def prefers_loop(self, samples: int) -> bool:
+        """Whether a direct call on so few samples is faster as a loop than through `tap` or `vmap`."""
+        return False
+
     def compile(self, fn: Stage, arrays: Arrays, variables: Arrays) -> Stage:
         """A function of `(arrays, variables)` with these shapes that does what `fn` does, without its Python.
 
@@ -212,6 +220,12 @@ class Backend(ABC):
     @abstractmethod
     def log_softmax(self, array: Array) -> Array:
         """Over the last axis of a matrix."""
+
+    def squared_norms(self, matrix: Array) -> Array:
+        """Of each row. Worth replacing if the framework can skip the temporary array."""
+        if self.dtype(matrix).startswith("complex"):
+            return self.xp.sum(self.xp.real(matrix * self.xp.conj(matrix)), axis=1)
+        return self.xp.sum(matrix * matrix, axis=1)
 
     def outer_product(self, rows: Array, columns: Array) -> Array:
         """`(N, T, R), (N, T, C) -> (N, R, C)`, summed over T. Often huge: see `memory.host_buffer`."""

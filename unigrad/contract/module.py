@@ -39,6 +39,7 @@ class Module(ABC):
     """Made for each direct call, so it must be cheap; a prepared call keeps it."""
 
     slots: list[Slot]
+    ran = True  # For `adapt_function`: whether the last pass met a layer whose mode could be set.
     mutable = True  # Whether `write` changes the model itself.
     unbuilt = False  # If true, the core runs one pass and adapts the model again. Slots without values are left out.
 
@@ -65,6 +66,10 @@ class Module(ABC):
     def modes(self) -> Hashable:
         """What a prepared call must trace again for, besides shapes: modes, and which weights are frozen."""
         return None
+
+    def static(self) -> Hashable:
+        """On an immutable backend, all of the model but its arrays: equal for models that one trace can serve."""
+        return self
 
     def call(self, model: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         return model(*args, **kwargs)

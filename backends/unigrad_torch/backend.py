@@ -1,0 +1,139 @@
+"""The contract, on PyTorch."""
+
+import contextlib
+import threading
+from collections.abc import Callable, Hashable, Iterator
+from typing import Any
+
+import numpy as np
+import torch
+
+from unigrad import errors
+from unigrad.contract.backend import Arrays, Backend, Differentiable, OneSample, Pullback
+from unigrad.contract.module import Module
+from unigrad.contract.taps import Tap
+from unigrad_torch import compiling, kernels, private
+from unigrad_torch.autograd import FuncPullback, GraphPullback
+from unigrad_torch.modules import TorchModule
+from unigrad_torch.namespace import xp
+from unigrad_torch.tap import tap
+from unigrad_torch.vectorise import Vectorised
+
+_DTYPES = {str(value).removeprefix("torch."): value for value in vars(torch).values() if isinstance(value, torch.dtype)}
+_NAMES = {dtype: name for name, dtype in _DTYPES.items()}
+
+
+class TorchBackend(Backend):
+    name = "torch"
+    framework = torch
+    xp = xp
+
+    is_concrete = staticmethod(compiling.is_concrete)
+    compile = staticmethod(compiling.compile_stage)
+    outer_product = staticmethod(kernels.outer_product)
+    scatter_rows = staticmethod(kernels.scatter_rows)
+    patches = staticmethod(kernels.patches)
+    squared_norms = staticmethod(kernels.squared_norms)
+
+    def __init__(self) -> None:
+        self._lock = threading.RLock()  # Calls swap a model's buffers and modes in place.
+
+    def is_array(self, value: object) -> bool:
+        return isinstance(value, torch.Tensor)
+
+    def dtype(self, array: Any) -> str:
+        return _NAMES[array.dtype]
+
+    def device(self, array: Any) -> Hashable:
+        return array.device
+
+    def cast(self, array: Any, dtype: str) -> Any:
+        return array if array.dtype is _DTYPES[dtype] else array.to(_DTYPES[dtype])
+
+    def from_numpy(self, array: np.ndarray, dtype: str, like: Any) -> Any:
+        if not array.flags.writeable or not array.flags.aligned or any(stride < 0 for stride in array.strides):
+            array = array.copy()
+        return torch.from_numpy(array).to(torch.get_default_device() if like is None else like.device, _DTYPES[dtype])
+
+    def to_numpy(self, array: Any) -> np.ndarray:
+        return (array.float() if array.dtype is torch.bfloat16 else array).numpy(force=True)
+
+    def detach(self, array: Any) -> Any:
+        return array.clone() if array.is_inference() else array.detach() if array.requires_grad else array
+
+    def protect(self, array: Any, graph: bool) -> Any:
+        return (array if graph else array.detach()).clone()
+
+    def release(self, arrays: Arrays, graph: bool) -> Arrays:
+        if private.transforms_active():
+            return arrays
+        released, storages = [], set()
+        for array in arrays:
+            if array.requires_grad and not graph:
+                array = array.detach()
+            packed = array.is_contiguous() or array.is_contiguous(memory_format=torch.channels_last)
+            if not packed or array.is_conj() or array.untyped_storage().data_ptr() in storages:
+                array = array.clone(memory_format=torch.contiguous_format)
+            storages.add(array.untyped_storage().data_ptr())
+            released.append(array)
+        return released
+
+    def capacity(self, like: Any) -> int:
+        return torch.cuda.get_device_properties(like.device).total_memory if like.is_cuda else super().capacity(like)
+
+    def adapt(self, value: object, like: Any) -> Module | None:
+        return TorchModule(value) if isinstance(value, torch.nn.Module) else None
+
+    def is_frozen(self, array: Any, name: str) -> bool:
+        return isinstance(array, torch.nn.Parameter) and not array.requires_grad
+
+    def write(self, array: Any, value: Any) -> Any:
+        with torch.no_grad():
+            return array.copy_(value)
+
+    def store(self, parameter: Any, gradient: Any) -> None:
+        tensor = parameter if self.is_array(parameter) else parameter.value  # A Keras variable holds its tensor.
+        tensor.grad = torch.empty_like(tensor).copy_(gradient.detach())
+
+    @contextlib.contextmanager
+    def scope(self, double: bool) -> Iterator[None]:
+        with self._lock, contextlib.ExitStack() as stack:
+            if torch.is_inference_mode_enabled():
+                stack.enter_context(torch.inference_mode(False))
+            yield
+
+    def transforming(self) -> bool:
+        return private.transforms_active()
+
+    def translate(self, error: Exception) -> errors.UnigradError | None:
+        text = str(error) if isinstance(error, RuntimeError) else ""
+        if "Can't call numpy() on Tensor that requires grad" in text:
+            return errors.disconnected("what was asked for", "the model sends a tensor through NumPy")
+        if "derivative for" in text and "is not implemented" in text:
+            return errors.UnsupportedError(f"torch lacks a rule: {text} Use another operator there.")
+        return None
+
+    def vjp(
+        self, fn: Differentiable, primals: Arrays, variables: Arrays, *, graph: bool, watching: bool = False
+    ) -> Pullback:
+        if private.transforms_active():
+            return FuncPullback(fn, primals, variables, watching)
+        return GraphPullback(fn, primals, variables, graph)
+
+    def vmap(self, fn: Callable[[Arrays], Arrays], batch: Arrays) -> Arrays:
+        return Vectorised().run(fn, batch)
+
+    def tap(
+        self,
+        fn: OneSample,
+        batch: Arrays,
+        variables: Arrays,
+        *,
+        rules: bool,
+        graph: bool,
+        afford: Callable[[int], None],
+    ) -> tuple[list[list[Tap]], Any, Arrays]:
+        return tap(fn, batch, variables, rules, graph, afford)
+
+    def log_softmax(self, array: Any) -> Any:
+        return torch.log_softmax(array, -1)

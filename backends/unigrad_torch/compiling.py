@@ -1,0 +1,70 @@
+"""Prepared calls: the forward and backward passes, traced into one graph of operators."""
+
+from contextvars import ContextVar
+from typing import Any
+
+import torch
+from torch.overrides import TorchFunctionMode
+
+from unigrad.contract.backend import Arrays, Stage
+from unigrad.errors import Defeated
+from unigrad_torch import private
+
+_tracing: ContextVar[bool] = ContextVar("tracing", default=False)
+_EXPORTS = (torch.Tensor.numpy, torch.Tensor.tolist, torch.Tensor.__array__, torch.Tensor.__dlpack__)
+
+
+def is_concrete(tensor: Any) -> bool:
+    return not (_tracing.get() or private.transforms_active() or tensor.is_meta)
+
+
+class _NoExports(TorchFunctionMode):
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func in _EXPORTS:
+            raise Defeated("values that leave torch would be fixed at the trace")
+        return func(*args, **(kwargs or {}))
+
+
+def compile_stage(fn: Stage, arrays: Arrays, variables: Arrays) -> Stage:
+    device = next((x.device.type for x in (*arrays, *variables)), "cpu")
+    if torch.is_autocast_enabled(device):
+        raise Defeated("autocast is on")
+    graph = _trace(fn, arrays, variables)
+
+    def run(arrays: Arrays, variables: Arrays) -> Arrays:
+        if torch.is_autocast_enabled(device):
+            return fn(arrays, variables)
+        with torch.enable_grad(), private.below_autograd():
+            return list(graph.forward(*arrays, *variables))
+
+    return run
+
+
+def _trace(fn: Stage, arrays: Arrays, variables: Arrays) -> Any:
+    from torch.fx.experimental.proxy_tensor import make_fx  # Slow to import.
+
+    def flat(*tensors: Any) -> Arrays:
+        with _NoExports():
+            return fn(list(tensors[: len(arrays)]), list(tensors[len(arrays) :]))
+
+    # The tracer follows the very tensors that it is given, so a variable in a closure becomes an argument too.
+    token = _tracing.set(True)
+    try:
+        with torch.random.fork_rng():
+            graph = make_fx(flat)(*(x.detach() for x in arrays), *variables)
+    finally:
+        _tracing.reset(token)
+    for node in graph.graph.nodes:
+        if _shape_depends_on_values(node):
+            raise Defeated(f"the shape of {node.target} depends on values")
+        if node.target in (torch.ops.aten.detach.default, torch.ops.aten.alias.default):
+            node.replace_all_uses_with(node.args[0])
+    graph.graph.eliminate_dead_code()
+    graph.recompile()
+    return graph
+
+
+def _shape_depends_on_values(node: Any) -> bool:
+    if node.target is torch.ops.aten.index.Tensor:
+        return any(index is not None and index.meta["val"].dtype in (torch.bool, torch.uint8) for index in node.args[1])
+    return torch.Tag.dynamic_output_shape in getattr(node.target, "tags", ())

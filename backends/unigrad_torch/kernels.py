@@ -1,0 +1,56 @@
+"""The array routines of the factored path."""
+
+import math
+from typing import Any
+
+import torch
+
+from unigrad import memory
+from unigrad.contract.taps import Window
+from unigrad_torch.compiling import is_concrete
+
+_HOST_DTYPES = {torch.float16: "float16", torch.float32: "float32", torch.float64: "float64"}
+
+
+def _huge(shape: tuple[int, ...], *operands: Any) -> Any:
+    """Memory for a huge result that nothing records, or `None`."""
+    like = operands[0]
+    if math.prod(shape) * like.itemsize < memory.HUGE or not like.is_cpu or like.dtype not in _HOST_DTYPES:
+        return None
+    if not is_concrete(like) or any(operand.requires_grad for operand in operands):
+        return None
+    return torch.from_numpy(memory.host_buffer(shape, _HOST_DTYPES[like.dtype]))
+
+
+def outer_product(rows: Any, columns: Any) -> Any:
+    out = _huge((len(rows), rows.shape[2], columns.shape[2]), rows, columns)
+    multiply = torch.mul if rows.shape[1] == 1 else torch.bmm
+    return multiply(rows.mT, columns, out=out)
+
+
+def scatter_rows(indices: Any, rows: Any, size: int) -> Any:
+    count, _, width = rows.shape
+    places = (indices + torch.arange(0, count * size, size, device=rows.device).unsqueeze(1)).flatten()
+    out = _huge((count * size, width), rows)
+    out = rows.new_zeros(count * size, width) if out is None else out.zero_()
+    return out.index_add_(0, places, rows.reshape(-1, width)).view(count, size, width)
+
+
+def patches(images: Any, window: Window) -> Any:
+    space = len(window.kernel)
+    images = images.movedim(-1, 1) if window.channels_last else images
+    if any(map(any, window.padding)):
+        images = torch.nn.functional.pad(images, [size for pair in reversed(window.padding) for size in pair])
+    for axis, (size, stride, dilation) in enumerate(zip(window.kernel, window.stride, window.dilation, strict=True)):
+        images = images.unfold(2 + axis, dilation * (size - 1) + 1, stride)[..., ::dilation]
+    positions, kernel = range(2, 2 + space), range(2 + space, 2 + 2 * space)
+    count = math.prod(images.shape[2 : 2 + space])
+    if window.channels_last:
+        return images.permute(0, *positions, *kernel, 1).reshape(len(images), count, -1)
+    return images.permute(0, 1, *kernel, *positions).reshape(len(images), -1, count)
+
+
+def squared_norms(matrix: Any) -> Any:
+    if matrix.requires_grad:  # The norm's own derivative at zero is not that of its square.
+        return (matrix * matrix.conj()).real.sum(1)
+    return torch.linalg.vector_norm(matrix, dim=1).square()

@@ -1,0 +1,76 @@
+"""The forward pass under `torch.func.vmap`. Autograd records the whole batch beneath it, for an ordinary backward."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch.overrides import TorchFunctionMode
+
+from unigrad.contract.backend import Arrays
+from unigrad.errors import Defeated
+from unigrad_torch import private
+
+_READS = (torch.Tensor.__bool__, torch.Tensor.item, torch.Tensor.__int__, torch.Tensor.__index__)
+
+
+class Vectorised(TorchFunctionMode):
+    """Mends what `vmap` lacks: reading a value that all samples agree on, and a batching rule for fused attention."""
+
+    level: int
+    size: int
+
+    def run(self, fn: Callable[[Arrays], Any], batch: Arrays) -> Any:
+        def one(*row: Any) -> Any:
+            self.level = private.current_level() or 0
+            with self:
+                return fn(list(row))
+
+        self.size = len(batch[0])
+        # Checkpointing would run layers again after `vmap` has ended.
+        no_checkpoints = torch.autograd.graph.disable_saved_tensors_hooks("checkpointing cannot be vectorised")
+        with private.quiet_vmap(), no_checkpoints:
+            return torch.func.vmap(one, randomness="different")(*batch)
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return self.apply(func, args, kwargs or {})
+
+    def apply(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        if func in _READS and self.is_batched(args[0]):
+            values = self.whole(args[0])
+            if not (values == values[0]).all():
+                raise Defeated("the model branches on a value that differs between samples")
+            return func(values[0])
+        if func is torch.nn.functional.scaled_dot_product_attention and self.at_top():
+            return self._attention(*args, **kwargs)
+        if func is torch.nn.functional.multi_head_attention_forward and self.at_top():
+            with self:  # To see the operations inside.
+                return torch.overrides.redispatch_function(func, (), args, kwargs)
+        return func(*args, **kwargs)
+
+    def at_top(self) -> bool:
+        """Whether no other transform has begun within this one."""
+        return private.current_level() == self.level
+
+    def is_batched(self, tensor: Any) -> bool:
+        return torch.is_tensor(tensor) and private.unbatched(tensor, self.level)[1] is not None
+
+    def whole(self, tensor: Any) -> Any:
+        """All samples' values of a tensor, on axis 0."""
+        values, axis = private.unbatched(tensor, self.level)
+        if axis is None:
+            return values.expand(self.size, *values.shape)
+        return values.movedim(axis, 0) if axis else values
+
+    def _attention(self, query: Any, key: Any, value: Any, attn_mask: Any = None, *args: Any, **kwargs: Any) -> Any:
+        attend, lead = torch.nn.functional.scaled_dot_product_attention, query.shape[:-3]
+        if query.ndim < 3 or key.shape[:-3] != lead or value.shape[:-3] != lead or key.ndim != query.ndim:
+            return attend(query, key, value, attn_mask, *args, **kwargs)
+
+        def folded(tensor: Any) -> Any:
+            return self.whole(tensor).reshape(self.size * math.prod(lead), *tensor.shape[-3:])
+
+        if attn_mask is not None and (attn_mask.ndim > 2 or self.is_batched(attn_mask)):
+            attn_mask = folded(attn_mask.expand(*lead, *(1, 1, 1, *attn_mask.shape)[-3:]))
+        result = attend(folded(query), folded(key), folded(value), attn_mask, *args, **kwargs)
+        return private.batched(result.reshape(self.size, *lead, *result.shape[1:]), self.level)

@@ -1,0 +1,1 @@
+"""What the arguments of a call mean: models, inputs, selections and losses."""

@@ -1,0 +1,260 @@
+"""One public call: its arguments made sense of, its forward pass, and the promises that hold around it."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Callable, Hashable, Sequence
+from contextlib import ExitStack
+from contextvars import ContextVar
+from typing import Any, NamedTuple, TypedDict
+
+import numpy as np
+
+from unigrad import arrays, nests
+from unigrad.arguments import losses
+from unigrad.arguments.dispatch import choose_backend
+from unigrad.arguments.inputs import Data
+from unigrad.arguments.layers import LayerCapture
+from unigrad.arguments.models import Models
+from unigrad.arguments.selection import Wanted
+from unigrad.contract.backend import Array, Arrays, Gradients
+from unigrad.contract.module import LayerHook, Run
+from unigrad.errors import ArgumentTypeError, UnigradError, check_choice, disconnected
+from unigrad.grads import Grads, Source, Value
+from unigrad.staging import Point, Prepared
+
+_inside_call: ContextVar[bool] = ContextVar("inside_call", default=False)
+
+
+class Options(TypedDict, total=False):
+    """The keywords that every call takes."""
+
+    training: bool | None
+    update_state: bool
+    with_value: bool
+    create_graph: bool
+    backend: str | None
+
+
+class Layout:
+    """Where the floating arrays stand in a model's output."""
+
+    def __init__(self, structure: nests.Structure, positions: list[int]) -> None:
+        self.structure, self.positions = structure, positions
+
+    def nest(self, values: Sequence[Any]) -> Any:
+        return self.structure.unflatten(nests.replaced([None] * self.structure.size, self.positions, values))
+
+
+class Seen(NamedTuple):
+    """What a forward pass leaves for the end of the call."""
+
+    value: Value | None
+    state: dict[int, Array]  # To be written to the model.
+    classes: int | None = None  # Set while the labels are unchecked.
+    layout: Layout | None = None
+
+
+class Call:
+    """A context manager around the work of a public call. `vector` is a cotangent, a tangent or a second batch."""
+
+    def __init__(
+        self, model: Any, inputs: Any, targets: Any = None, *, loss: Any = None, vector: Any = None,
+        output: str | None = None, training: bool | None = None, update_state: bool = False,
+        with_value: bool = False, create_graph: bool = False, backend: str | None = None, **unknown: Any,
+    ) -> None:  # fmt: skip
+        if unknown:
+            raise ArgumentTypeError(
+                f"This call has no argument {next(iter(unknown))!r}; see its help for those it has."
+            )
+        self.prepared = model if isinstance(model, Prepared) else None
+        self._model = model.model if self.prepared else model
+        if not callable(self._model):
+            raise ArgumentTypeError(
+                f"The model must be callable, got a value of type {type(self._model).__name__}. "
+                "For a nest of weights or models, pass ug.Functional(fn, params)."
+            )
+        check_choice("training", training, (None, True, False))
+        self.backend = choose_backend(backend, self._model, inputs, targets, vector)
+        self._given_loss = loss
+        self.loss = losses.resolve(loss, targets is not None)
+        self.data = self._data(inputs, targets, vector)
+        self.output, self.training = output, training
+        self.update_state, self.with_value, self._create_graph = update_state, with_value, create_graph
+
+    def __enter__(self) -> Call:
+        backend, data = self.backend, self.data
+        self.graph = self._create_graph or _inside_call.get() or backend.transforming()
+        with ExitStack() as stack:
+            stack.enter_context(backend.scope(False))
+            stack.callback(_inside_call.reset, _inside_call.set(True))
+            self._adapt()
+            if self.models.has_host_doubles:
+                stack.enter_context(backend.scope(True))
+                self._adapt()
+            if data.choose_dtype(self._arrays):
+                stack.enter_context(backend.scope(True))
+            data.convert(self.graph)
+            if any(module.unbuilt for module in self.models.modules):
+                self._build()
+            self.models.check_flags(self.training, self.update_state)
+            self._guarded, self._guards = False, stack.enter_context(ExitStack())
+            self._stack = stack.pop_all()
+        return self
+
+    def __exit__(self, kind: Any, error: BaseException | None, traceback: Any) -> None:
+        self._stack.close()
+        native = isinstance(error, Exception) and not isinstance(error, UnigradError)
+        if native and (translated := self.backend.translate(error)):  # type: ignore[arg-type]
+            raise translated from error
+
+    def on(self, inputs: Any, targets: Any) -> Call:
+        """This call on a second batch, within its `with` block."""
+        choose_backend(self.backend.name, self._model, inputs, targets)
+        losses.resolve(self._given_loss, targets is not None)
+        self.guard()
+        other = copy.copy(self)
+        other.data = self._data(inputs, targets, None)
+        other.data.choose_dtype(self._arrays)
+        other.data.convert(self.graph)
+        return other
+
+    def _data(self, inputs: Any, targets: Any, vector: Any) -> Data:
+        if isinstance(self.loss, str) and isinstance(targets, list | int | float | np.integer):
+            targets = np.asarray(targets)
+        return Data(self.backend, inputs, targets, vector)
+
+    def _adapt(self) -> None:
+        adapt = self.prepared.adapt if self.prepared else Models
+        self.models = adapt(self.backend, self._model, self.data.like)
+        self._arrays = self.models.read()
+
+    def _build(self) -> None:
+        """Lazy layers make their weights in a first pass."""
+        with ExitStack() as stack:
+            for module in self.models.modules:
+                stack.enter_context(module.guard(self.training))
+            self._run(self.point, None)
+        self._adapt()
+        self.data.choose_dtype(self._arrays)
+
+    @property
+    def point(self) -> Point:
+        return Point(self.data.leaves, self._arrays)
+
+    def guard(self) -> None:
+        """Protect the model from here to `finish`. A compiled step runs none of its code, and is spared this."""
+        if not self._guarded:
+            self._guarded = True
+            for module in self.models.modules:
+                self._guards.enter_context(module.guard(self.training))
+
+    def staged(self, fn: Callable[..., Any], point: Point, *static: Hashable) -> Any:
+        """`fn(self, point, *static)`, compiled if the call is prepared. It returns a nest of arrays."""
+
+        def run(point: Point) -> Any:
+            self.guard()
+            return fn(self, point, *static)
+
+        if not self.prepared or self.graph:
+            return run(point)
+        data = self.data
+        key = (fn, static, data.inputs, data.targets, data.vector, tuple(data.axes))
+        return self.prepared.run(
+            (*key, self.output, self.training, self.update_state, self.with_value),
+            self._given_loss,
+            run,
+            point,
+        )
+
+    # Forward passes. Each returns the arrays to differentiate, and what else it saw.
+
+    def loss_pass(self, point: Point, on_layer: LayerHook | None = None) -> tuple[Arrays, Seen]:
+        output, state = self._run(point, on_layer)
+        targets = self.data.targets
+        own = self._protected(point.leaves[targets.start : targets.stop]) if callable(self.loss) else None
+        given = targets.nest(point.leaves) if own is None else targets.structure.unflatten(own)
+        loss, classes = losses.evaluate(self.backend, self.loss, output, given)
+        return [loss], Seen(Value(loss, output) if self.with_value else None, state, classes)
+
+    def output_pass(self, point: Point) -> tuple[Arrays, Seen]:
+        output, state = self._run(point, None)
+        leaves, structure = nests.flatten(output, self.backend)
+        positions = [i for i, leaf in enumerate(leaves) if arrays.is_inexact(self.backend, leaf)]
+        if not positions:
+            got = arrays.describe(self.backend, output)
+            raise disconnected("what was asked for", f"the output has no floating array; it is {got}")
+        seen = Seen(Value(None, output) if self.with_value else None, state, None, Layout(structure, positions))
+        return [leaves[i] for i in positions], seen
+
+    def _run(self, point: Point, on_layer: LayerHook | None) -> tuple[Any, dict[int, Array]]:
+        capture = None if self.output is None else LayerCapture(self.models, [self.output])
+        args, kwargs = self.data.arguments(self._protected(point.leaves[: self.data.inputs.stop]))
+        output, state = self.models.run(
+            point.arrays, Run(self.training, point.sample, capture or on_layer), args, kwargs
+        )
+        if capture:
+            output = capture.activations()[self.output]
+        slots = self.models.slots
+        return output, {i: value for i, value in state.items() if self.update_state or slots[i].role == "random"}
+
+    def _protected(self, leaves: list[Any]) -> list[Any]:
+        backend = self.backend
+        return [backend.protect(leaf, True) if backend.is_array(leaf) else leaf for leaf in leaves]
+
+    # Results
+
+    def deliver(self, results: Arrays) -> Arrays:
+        """Arrays as the caller gets them."""
+        backend = self.backend
+        results = backend.release(results, self.graph)
+        if self.data.from_host and not self.graph and all(map(backend.is_concrete, results)):
+            return [np.require(backend.to_numpy(result), requirements="W") for result in results]
+        return results
+
+    def filled(self, wanted: Wanted, gradients: Gradients, lead: tuple[int, ...] = ()) -> Arrays:
+        """Zeros for what is not reached. A result that keeps its graph gets a path to what it is the gradient of."""
+        backend, results = self.backend, []
+        for gradient, primal in zip(gradients, self.point.take(wanted), strict=True):
+            if gradient is None:
+                gradient = (
+                    arrays.zeros(backend, lead + backend.shape(primal), primal)
+                    if lead
+                    else backend.xp.zeros_like(primal)
+                )
+            results.append(arrays.linked(backend, gradient, primal) if self.graph else gradient)
+        return results
+
+    def shaped(self, wanted: Wanted, gradients: Gradients, lead: tuple[int, ...] = (), **details: Any) -> Any:
+        """One gradient for each wanted array, as a `Grads` or nested like the inputs."""
+        results = self.deliver(self.filled(wanted, gradients, lead))
+        if not wanted.slots:
+            return wanted.nest(results)
+        return self.grads(wanted, results, [gradient is not None for gradient in gradients], len(lead), **details)
+
+    def grads(
+        self, wanted: Wanted, results: Arrays, reached: Sequence[bool], leading: int,
+        method: str | None = None, sample_norms: Array | None = None,
+    ) -> Grads:  # fmt: skip
+        names = [self.models.slots[i].name for i in wanted.slots]
+        unused = tuple(name for name, hit in zip(names, reached, strict=True) if not hit)
+        source = Source(self.models, leading, unused, method)
+        return self.backend.wrap_grads(Grads(zip(names, results, strict=True), source, sample_norms))
+
+    def check_labels(self, seen: Seen) -> None:
+        labels = self.data.leaves[self.data.targets.start]
+        if seen.classes is not None and self.backend.is_concrete(labels):
+            losses.check_labels(self.backend.to_numpy(labels), seen.classes)
+
+    def finish(self, result: Any, seen: Seen) -> Any:
+        """The last step of a call, once nothing else can fail: keep the state, and add the value."""
+        backend = self.backend
+        self.check_labels(seen)
+        self._guards.close()
+        if seen.state:
+            state = backend.release(list(seen.state.values()), False)
+            self.models.write(dict(zip(seen.state, state, strict=True)), mutable_only=True)
+        if not self.with_value:
+            return result
+        # An output may be a view of a weight.
+        return nests.map_arrays(backend, lambda seen: self.deliver(self._protected(seen)), seen.value), result

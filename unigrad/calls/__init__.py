@@ -1,0 +1,1 @@
+"""The public calls, each derived from the contract's pullback."""

@@ -1,0 +1,184 @@
+"""`per_sample_grad`, `per_sample_norm` and `clipped_grad`."""
+
+import math
+import numbers
+from typing import Any, Unpack
+
+import numpy as np
+
+from unigrad import arrays, memory
+from unigrad.arguments.selection import select_params
+from unigrad.call import Call, Options
+from unigrad.contract.backend import Array, Arrays, Gradients
+from unigrad.errors import ArgumentError, NotFiniteError
+from unigrad.samples.factors import Dense, Factored, Factors
+from unigrad.samples.methods import Chunk, Samples
+
+
+def per_sample_grad(
+    model: Any,
+    inputs: Any,
+    targets: Any = None,
+    *,
+    loss: Any = None,
+    params: Any = None,
+    chunk_size: int | None = None,
+    method: str = "auto",
+    **options: Unpack[Options],
+) -> Any:
+    """A `Grads` of `(B, *shape)`, whose row `i` is `param_grad` on `inputs[i:i+1], targets[i:i+1]`.
+
+    `chunk_size` bounds the samples in one pass. `method` is "factored", "vmap", "loop" or "auto".
+    """
+    with Call(model, inputs, targets, loss=loss, **options) as call:
+        backend, wanted = call.backend, select_params(call.models, params)
+        samples = Samples(call, wanted, method, chunk_size, frugal=False)
+        memory.require(
+            samples.size * sum(arrays.nbytes(backend, x) for x in samples.variables),
+            backend.capacity(samples.variables[0]),
+            "Select fewer with params=, pass fewer samples, or use per_sample_norm, clipped_grad, grad_gram "
+            "or projected_grad, which never form it.",
+        )
+        gradients = [
+            None if rows is None else backend.xp.reshape(rows, (samples.size, *backend.shape(x)))
+            for rows, x in zip(whole_gradients(samples), samples.variables, strict=True)
+        ]
+        result = call.deliver(call.filled(wanted, gradients, (samples.size,)))
+        return call.finish(call.grads(wanted, result, samples.reached, 1, samples.method), samples.seen)
+
+
+def per_sample_norm(
+    model: Any,
+    inputs: Any,
+    targets: Any = None,
+    *,
+    loss: Any = None,
+    params: Any = None,
+    chunk_size: int | None = None,
+    method: str = "auto",
+    per_param: bool = False,
+    **options: Unpack[Options],
+) -> Any:
+    """The `(B,)` L2 norms of `per_sample_grad`'s rows, without forming them; with `per_param`, a `Grads` of them."""
+    with Call(model, inputs, targets, loss=loss, **options) as call:
+        samples = Samples(call, select_params(call.models, params), method, chunk_size)
+        chunks = list(samples.map(_norms, bool(per_param)))
+        if not chunks:
+            chunks = [[no_norms(call, 0, samples.variables)] * (len(samples.variables) if per_param else 1)]
+        norms = call.deliver([arrays.joined(call.backend, list(own)) for own in zip(*chunks, strict=True)])
+        result = call.grads(samples.wanted, norms, samples.reached, 1, samples.method) if per_param else norms[0]
+        return call.finish(result, samples.seen)
+
+
+def clipped_grad(
+    model: Any,
+    inputs: Any,
+    targets: Any = None,
+    *,
+    max_norm: float,
+    loss: Any = None,
+    params: Any = None,
+    chunk_size: int | None = None,
+    method: str = "auto",
+    **options: Unpack[Options],
+) -> Any:
+    """A `Grads`: the sum over samples of `g * min(1, max_norm / norm(g))`, with the norms as `.sample_norms`."""
+    if isinstance(max_norm, bool) or not isinstance(max_norm, numbers.Real) or not 0 < float(max_norm) <= math.inf:
+        raise ArgumentError(f"max_norm must be a positive number, got {max_norm!r}.")
+    with Call(model, inputs, targets, loss=loss, **options) as call:
+        backend, wanted = call.backend, select_params(call.models, params)
+        samples = Samples(call, wanted, method, chunk_size)
+        totals: Gradients = [None] * len(samples.variables)
+        pieces = []
+        for sums, own in samples.map(_clip, float(max_norm)):
+            totals = [a if b is None else b if a is None else a + b for a, b in zip(totals, sums, strict=True)]
+            pieces.append(own)
+        norms = arrays.joined(backend, pieces) if pieces else no_norms(call, 0, samples.variables)
+        _require_finite(call, norms)
+        totals = [
+            None if g is None else backend.cast(g, backend.dtype(x))
+            for g, x in zip(totals, samples.variables, strict=True)
+        ]
+        *result, norms = call.deliver([*call.filled(wanted, totals), norms])
+        return call.finish(call.grads(wanted, result, samples.reached, 0, samples.method, norms), samples.seen)
+
+
+def whole_gradients(samples: Samples) -> Gradients:
+    """Each parameter's `(B * K, size)` matrix, or `None` if no sample reaches it."""
+    backend = samples.call.backend
+    chunks = list(samples.map(_form_small))
+    outputs = sum(map(math.prod, samples.shapes)) if samples.shapes else 1
+    gradients: Gradients = []
+    for i, variable in enumerate(samples.variables):
+        if not chunks or not samples.reached[i]:
+            gradients.append(None)
+            continue
+        own = [factors[i] for _, factors in chunks]
+        if len(own) > 1 and (whole := Factored.joined(backend, own)):
+            gradients.append(whole.full(backend))  # Spares a second copy of a large result.
+            continue
+        width = arrays.size(backend, variable)
+        pieces = [
+            arrays.zeros(backend, (size * outputs, width), variable) if factors is None else factors.full(backend)
+            for (size, _), factors in zip(chunks, own, strict=True)
+        ]
+        gradients.append(arrays.joined(backend, pieces))
+        for _, factors in chunks:
+            factors[i] = None
+    return gradients
+
+
+def no_norms(call: Call, size: int, variables: Arrays) -> Array:
+    """`(size,)` zeros, in the dtype of the variables' norms."""
+    double = any(call.backend.dtype(x) in ("float64", "complex128") for x in variables)
+    like = variables[0] if call.backend.is_concrete(variables[0]) else None
+    return call.backend.from_numpy(np.zeros(size), "float64" if double else "float32", like)
+
+
+def _form_small(call: Call, chunk: Chunk) -> tuple[int, list[Factors | None]]:
+    """A huge result is left as factors, to be formed outside the compiled function in `memory.host_buffer`."""
+    formed: list[Factors | None] = []
+    for factors in chunk.factors:
+        small = isinstance(factors, Factored) and factors.samples * factors.layout.size * 4 < memory.HUGE
+        formed.append(Dense(factors.full(call.backend)) if factors and small else factors)
+    return chunk.size, formed
+
+
+def _total(call: Call, chunk: Chunk, squares: Arrays) -> Array:
+    backend = call.backend
+    if not squares:
+        return no_norms(call, chunk.size, chunk.variables)
+    dtype = max(map(backend.dtype, squares))  # "float64" if any is.
+    return backend.xp.sum(backend.xp.stack([backend.cast(own, dtype) for own in squares]), axis=0)
+
+
+def _norms(call: Call, chunk: Chunk, per_param: bool) -> Arrays:
+    backend = call.backend
+    squares = [[] if f is None else [f.widened(backend).squared_norms(backend)] for f in chunk.factors]
+    groups = squares if per_param else [[own for group in squares for own in group]]
+    return [backend.xp.sqrt(_total(call, chunk, group)) for group in groups]
+
+
+def _clip(call: Call, chunk: Chunk, max_norm: float) -> tuple[Gradients, Array]:
+    backend, xp = call.backend, call.backend.xp
+    factors = [own and own.widened(backend) for own in chunk.factors]
+    squares = _total(call, chunk, [own.squared_norms(backend) for own in factors if own])
+    # Without a square root of zero, whose derivative would be NaN.
+    weights = 1 / xp.sqrt(xp.maximum(squares * (1 / max_norm) * (1 / max_norm), 1.0))
+    sums: Gradients = []
+    for variable in chunk.variables:
+        own = factors.pop(0)
+        sums.append(None if own is None else xp.reshape(own.weighted_sum(backend, weights), backend.shape(variable)))
+    return sums, xp.sqrt(squares)
+
+
+def _require_finite(call: Call, norms: Array) -> None:
+    if not call.backend.is_concrete(norms):
+        return
+    values = call.backend.to_numpy(norms)
+    if not np.isfinite(values).all():
+        first = np.flatnonzero(~np.isfinite(values))[0]
+        raise NotFiniteError(
+            f"Clipping needs finite gradients, but that of sample {first} has the norm {values[first]}. "
+            "Mend or drop that sample; per_sample_norm shows all such."
+        )

@@ -1,0 +1,25 @@
+"""Cache keys for values that may not be hashable."""
+
+from collections.abc import Hashable
+from typing import Any
+
+
+class Same:
+    """Equal only for the same object, which it keeps alive."""
+
+    def __init__(self, value: Any) -> None:
+        self.value = value
+
+    def __hash__(self) -> int:
+        return id(self.value)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Same) and other.value is self.value
+
+
+def static_key(value: Any) -> Hashable:
+    try:
+        hash(value)
+    except TypeError:
+        return Same(value)
+    return type(value), value

@@ -1,0 +1,1 @@
+"""Per-sample work: splitting a batch, choosing a method, and the algebra of the factored path."""

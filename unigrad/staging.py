@@ -1,0 +1,114 @@
+"""What a prepared call keeps: the adapted model, and one compiled function for each kind of arguments."""
+
+from __future__ import annotations
+
+import logging
+from collections import OrderedDict
+from collections.abc import Callable, Hashable
+from typing import Any, NamedTuple
+
+from unigrad import nests
+from unigrad.arguments.models import Models
+from unigrad.arguments.selection import Wanted
+from unigrad.contract.backend import Array, Arrays, Backend
+from unigrad.keys import static_key
+
+CACHE_SIZE = 32
+
+log = logging.getLogger("unigrad")
+
+
+class Point(NamedTuple):
+    """Every array that a forward pass depends on."""
+
+    leaves: list[Any]  # The data.
+    arrays: Arrays  # One for each of the model's slots.
+    sample: Array | None = None  # See `Run.sample`.
+
+    def primals(self, wanted: Wanted) -> Arrays:
+        return [self.leaves[i] for i in wanted.leaves]
+
+    def variables(self, wanted: Wanted) -> Arrays:
+        return [self.arrays[i] for i in wanted.slots]
+
+    def take(self, wanted: Wanted) -> Arrays:
+        return self.primals(wanted) + self.variables(wanted)
+
+    def moved(self, wanted: Wanted, primals: Arrays, values: Arrays) -> Point:
+        leaves = nests.replaced(self.leaves, wanted.leaves, primals)
+        return Point(leaves, nests.replaced(self.arrays, wanted.slots, values), self.sample)
+
+
+class Prepared:
+    """Stands in for the model in the calls that `prepare` makes."""
+
+    def __init__(self, model: Any) -> None:
+        self.model = model
+        self._models: Models | None = None
+        self._modes: Hashable = None
+        self._cache: OrderedDict[Hashable, Any] = OrderedDict()
+
+    def with_model(self, model: Any) -> Prepared:
+        other = Prepared(model)
+        other._cache = self._cache
+        return other
+
+    def adapt(self, backend: Backend, model: Any, like: Array | None) -> Models:
+        models = self._models
+        place = None if like is None else backend.device(like)
+        if models is None or (place, models.modes()) != self._modes or not models.is_current():
+            models = self._models = Models(backend, model, like)
+            self._modes = (place, models.modes())
+        return models
+
+    def recall(self, key: Hashable) -> Any:
+        found = self._cache.pop(key, None)
+        if found is not None:
+            self._cache[key] = found
+        return found
+
+    def remember(self, key: Hashable, value: Any) -> None:
+        self._cache[key] = value
+        if len(self._cache) > CACHE_SIZE:
+            self._cache.popitem(last=False)
+
+    def run(self, key: Hashable, loss: Any, fn: Callable[[Point], Any], point: Point) -> Any:
+        assert self._models is not None
+        backend = self._models.backend
+        leaves = [*point.leaves, point.sample]
+        positions = [i for i, leaf in enumerate(leaves) if backend.is_array(leaf)]
+        given = [leaves[i] for i in positions]
+        if not all(map(backend.is_concrete, given)):
+            return fn(point)  # The caller is compiling already.
+        described = tuple(_describe(backend, leaf) for leaf in (*leaves, *point.arrays))
+        key = (key, static_key(loss), self._modes, self._models.identity, described)
+        found = self.recall(key)
+        if found is False:
+            return fn(point)
+        if found:
+            compiled, packer = found
+            return packer.unpack(compiled(given, point.arrays))
+
+        packer, fixed = nests.Packer(backend), nests.replaced(leaves, positions, [None] * len(positions))
+
+        def stage(given: Arrays, values: Arrays) -> Arrays:
+            *leaves, sample = nests.replaced(fixed, positions, given)
+            return packer.pack(fn(Point(leaves, values, sample)))
+
+        try:
+            compiled = backend.compile(stage, given, point.arrays)
+            results = compiled(given, point.arrays)
+        except Exception as error:
+            log.debug("running without compiling: %r", error)
+        else:
+            self.remember(key, (compiled, packer))
+            return packer.unpack(results)
+        result = fn(point)
+        self.remember(key, False)
+        return result
+
+
+def _describe(backend: Backend, leaf: Any) -> Hashable:
+    if backend.is_array(leaf):
+        return backend.shape(leaf), leaf.dtype
+    return static_key(leaf)
