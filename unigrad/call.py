@@ -92,8 +92,11 @@ class Call:
             if self.models.has_host_doubles:
                 stack.enter_context(backend.scope(True))
                 self._adapt()
+            first_input = data.like
             if data.choose_dtype(self._arrays):
                 stack.enter_context(backend.scope(True))
+            if data.like is not None:
+                stack.enter_context(backend.beside(data.like if first_input is None else first_input))
             data.convert(self.graph)
             if any(module.unbuilt for module in self.models.modules):
                 self._build()
@@ -191,7 +194,7 @@ class Call:
         capture = None if self.output is None else LayerCapture(self.models, [self.output])
         args, kwargs = self.data.arguments(self._protected(point.leaves[: self.data.inputs.stop]))
         output, state = self.models.run(
-            point.arrays, Run(self.training, point.sample, capture or on_layer), args, kwargs
+            point.arrays, Run(self.training, point.sample, capture or on_layer, self.update_state), args, kwargs
         )
         if capture:
             output = capture.activations()[self.output]

@@ -45,6 +45,7 @@ def evaluate(backend: Backend, loss: Any, output: Any, targets: Any) -> tuple[Ar
             backend, output, "Without a loss, the model's output", "loss=lambda output: output.logits.sum()"
         ), None
     if not isinstance(loss, str):
+        loss = backend.traceable(loss)
         value = loss(output) if targets is None else loss(output, targets)
         return _total(backend, value, "The loss's result", "a loss that returns one"), None
     _refuse_cut(backend, output)

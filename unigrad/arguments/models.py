@@ -189,7 +189,7 @@ class Models:
                 if id(member.module) not in running:  # One model may stand in the nest twice.
                     hook = _prefixed(member.name, run.on_layer) if run.on_layer else None
                     own = [values[position] for position in member.slots]
-                    context = member.module.running(own, Run(run.training, run.sample, hook))
+                    context = member.module.running(own, run._replace(on_layer=hook) if hook else run)
                     running[id(member.module)], state = stack.enter_context(context)
                     states.append((member.slots, state))
                 leaves[member.leaf] = running[id(member.module)]
@@ -200,11 +200,11 @@ class Models:
 
     def _call(self, nest: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if isinstance(self.model, Functional):
-            return self.model.fn(nest, *args, **kwargs)
+            return self.backend.traceable(self.model.fn)(nest, *args, **kwargs)
         if not self.modules:
-            return self.model(*args, **kwargs)
+            return self.backend.traceable(self.model)(*args, **kwargs)
         if inspect.ismethod(self.model):
-            return self.model.__func__(nest, *args, **kwargs)
+            return self.backend.traceable(self.model.__func__)(nest, *args, **kwargs)
         return self.modules[0].call(nest, args, kwargs)
 
     def gradient_tree(self, gradients: Mapping[str, Array], leading: int) -> Any:

@@ -152,6 +152,14 @@ class Backend(ABC):
         """Held around a whole call, and re-entrant. `double` asks for float64 to be available."""
         return nullcontext()
 
+    def beside(self, like: Array) -> AbstractContextManager[Any]:
+        """Held around a call's work, for frameworks whose operations do not follow their inputs' device."""
+        return nullcontext()
+
+    def traceable(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        """A user's function, as the compiler around this call would have rewritten it."""
+        return function
+
     def transforming(self) -> bool:
         """Whether a native transform or tape around this call will differentiate its result."""
         return False

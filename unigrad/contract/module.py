@@ -27,6 +27,7 @@ class Run(NamedTuple):
     # each index its own draws, and a layer that uses batch statistics must raise `errors.batch_statistics`.
     sample: Array | None = None
     on_layer: LayerHook | None = None
+    keeps_state: bool = False  # If not, `Running.state` may leave out all but random slots.
 
 
 class Running(NamedTuple):
