@@ -33,7 +33,7 @@ def measure(cell, wait, *, seconds, thorough):
                 reference = reference or values
                 check_agreement(values, reference, cell.tolerance)
         except Exception as error:
-            rows[way.name]["error"] = f"{type(error).__name__}: {error}".strip().splitlines()[0][:200]
+            rows[way.name]["error"] = describe(error)
             rows[way.name]["traceback"] = traceback.format_exc()
         else:
             runs[way.name] = lambda run=way.run: wait(run())
@@ -44,6 +44,10 @@ def measure(cell, wait, *, seconds, thorough):
     elif seconds:
         _time_in_turns(runs, rows, seconds)
     return rows
+
+
+def describe(error):
+    return " ".join(f"{type(error).__name__}: {error}".split())[:200]
 
 
 def _time_in_turns(runs, rows, seconds):

@@ -9,7 +9,7 @@ from dataclasses import replace
 
 from . import groups, results, workload
 from .cell import OURS, PEERS
-from .measure import measure
+from .measure import describe, measure
 from .report import milliseconds
 
 CELL_LIMIT = 600  # seconds; the alarm ends a process that hangs, and the next one goes on
@@ -48,7 +48,7 @@ def work(backend, options):
         try:
             result.ways = measure(cell, wait, seconds=options.seconds, thorough=options.thorough)
         except Exception as error:
-            result.error = f"{type(error).__name__}: {error}".splitlines()[0][:200]
+            result.error = describe(error)
             traceback.print_exc()
         result.save(options.folder)
         print(f"[{time.perf_counter() - start:4.1f} s] {_line(result)}", flush=True)

@@ -21,7 +21,9 @@ TARGETS = [
 
 
 def cells(backend):
-    return grid(backend, ways, ["jvp"] if backend == "mxnet" else ["jvp", "hvp"])
+    calls = ["jvp"] if backend == "mxnet" else ["jvp", "hvp"]
+    yield from grid(backend, ways, calls, ["mlp"])
+    yield from grid(backend, ways, calls, ["cnn", "transformer"], ["tiny", "large"])
 
 
 def ways(backend, call, model, size):

@@ -60,7 +60,8 @@ class Workload:
         """A copy for one way alone, so that its static buffers keep their shapes."""
         net = BUILDERS[self.spec.kind](self.spec)
         net.initialize(mx.init.Zero())
-        net(self.x[:1])
+        with autograd.train_mode():  # inference reorders a kernel for oneDNN, and `set_data` can then fail
+            net(self.x[:1])
         for copy, param in zip(
             net.collect_params().values(), self.model.collect_params().values(), strict=True
         ):
