@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 import copy
+import functools
 from collections.abc import Callable, Hashable, Sequence
 from contextlib import ExitStack
 from contextvars import ContextVar
-from typing import Any, NamedTuple, TypedDict
+from typing import Any, NamedTuple, ParamSpec, TypedDict
 
 import numpy as np
 
-from unigrad import arrays, nests
+from unigrad import arrays, nests, registry
 from unigrad.arguments import losses
 from unigrad.arguments.dispatch import choose_backend
 from unigrad.arguments.inputs import Data
@@ -23,7 +24,22 @@ from unigrad.errors import ArgumentTypeError, UnigradError, check_choice, discon
 from unigrad.grads import Grads, Source, Value
 from unigrad.staging import Point, Prepared
 
+P = ParamSpec("P")
+
 _inside_call: ContextVar[bool] = ContextVar("inside_call", default=False)
+
+
+def public(op: Callable[P, Any]) -> Callable[P, Any]:
+    """Keeps a compiler that reads Python code, as `torch.compile` does, out of a call."""
+
+    @functools.wraps(op)
+    def call(*args: P.args, **kwargs: P.kwargs) -> Any:
+        shielded = op
+        for shield in registry.shields():
+            shielded = shield(shielded)
+        return shielded(*args, **kwargs)
+
+    return call
 
 
 class Options(TypedDict, total=False):
@@ -93,12 +109,13 @@ class Call:
                 stack.enter_context(backend.scope(True))
                 self._adapt()
             first_input = data.like
-            if data.choose_dtype(self._arrays):
+            unbuilt = next((module.unbuilt_dtype for module in self.models.modules if module.unbuilt), None)
+            if data.choose_dtype(self._arrays, unbuilt):
                 stack.enter_context(backend.scope(True))
             if data.like is not None:
                 stack.enter_context(backend.beside(data.like if first_input is None else first_input))
             data.convert(self.graph)
-            if any(module.unbuilt for module in self.models.modules):
+            if unbuilt:
                 self._build()
             self.models.check_flags(self.training, self.update_state)
             self._guarded, self._guards = False, stack.enter_context(ExitStack())

@@ -5,9 +5,10 @@ import importlib
 import importlib.metadata
 import sys
 import threading
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from types import ModuleType
+from typing import Any
 
 from unigrad.contract.backend import Backend
 from unigrad.errors import ArgumentError, MissingFrameworkError
@@ -26,6 +27,8 @@ class Plugin:
     # Model libraries that run on any backend, as top-level module -> the module that adapts it. That one has
     # `active_backend() -> str`, `adapt(value, backend) -> Module | None` and `adapt_loss(loss) -> Callable | None`.
     guests: Mapping[str, str] = field(default_factory=dict)
+    # Wraps a public call, if a compiler that reads Python code is running, so that the compiler leaves it alone.
+    shield: Callable[[Any], Any] | None = None
 
     def load(self) -> Backend:
         module, _, name = self.backend.partition(":")
@@ -40,12 +43,20 @@ class Plugin:
 
 
 _loaded: dict[str, Backend] = {}
+_shields: list[list[Callable[[Any], Any]]] = []
 _loading = threading.RLock()
 
 
 @functools.cache
 def plugins() -> dict[str, Plugin]:
     return {point.name: point.load() for point in importlib.metadata.entry_points(group="unigrad.backends")}
+
+
+def shields() -> list[Callable[[Any], Any]]:
+    # Not `functools.cache`, which such a compiler warns of.
+    if not _shields:
+        _shields.append([plugin.shield for plugin in plugins().values() if plugin.shield])
+    return _shields[0]
 
 
 def get(name: str) -> Backend:

@@ -11,6 +11,7 @@ from torch.overrides import TorchFunctionMode
 from unigrad.contract.backend import Arrays, Differentiable, Gradients, Pullback
 from unigrad.errors import UnsupportedError
 from unigrad_torch import private
+from unigrad_torch.repairs import repairs
 
 
 def substituted(value: Any, replace: Callable[[Any], Any]) -> Any:
@@ -104,7 +105,7 @@ class GraphPullback(Pullback):
             primals = [stand_in(x, graph) for x in primals]
             values = variables if in_place else [stand_in(x, graph) for x in variables]
         self._targets, self._since = [*primals, *values], private.next_node_number()
-        with recording(variables), private.modern_checkpoints():
+        with recording(variables), repairs():
             if in_place:
                 self.outputs, self.aux = fn(primals, values, self._watch)
                 return
@@ -184,7 +185,7 @@ class FuncPullback(Pullback):
 
         def run(primals: Arrays, values: Arrays, zeros: Arrays) -> tuple[Arrays, Arrays]:
             remaining = iter(zeros)
-            with Substitution(variables, values), twice_differentiable(True), private.modern_checkpoints():
+            with Substitution(variables, values), twice_differentiable(True), repairs():
                 outputs, aux = fn(primals, values, lambda x: x + next(remaining))
             # `torch.func.vjp` gives zeros for what is not reached, so that is read from the graph.
             for output in outputs:

@@ -35,7 +35,7 @@ class TorchModule(Module):
         for holder, is_buffer in ((private.own_parameters(module), False), (private.own_buffers(module), True)):
             for key, tensor in holder.items():
                 if isinstance(tensor, _LAZY):
-                    self.unbuilt = True
+                    self.unbuilt, self.unbuilt_dtype = True, str(tensor.dtype).removeprefix("torch.")
                 elif tensor is not None:
                     fixed = is_buffer or not (tensor.is_floating_point() or tensor.is_complex())
                     # A tensor that stands in for a parameter under `vmap` does not show that it needs a gradient.

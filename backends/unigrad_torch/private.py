@@ -1,12 +1,10 @@
 """Every private torch name that the backend uses, each for something that has no public form."""
 
 import contextlib
-import threading
 from collections.abc import Iterator
 from typing import Any
 
 import torch
-import torch.utils.checkpoint
 from torch._C import _functorch
 
 BatchNorm = torch.nn.modules.batchnorm._BatchNorm  # The base of every batch normalisation.
@@ -71,24 +69,8 @@ def quiet_vmap() -> Iterator[None]:
         _functorch._set_vmap_fallback_warning_enabled(True)
 
 
-class modern_checkpoints:
-    """Reentrant checkpointing refuses `autograd.grad`, so this thread gets the other kind."""
-
-    def __enter__(self) -> None:
-        function = torch.utils.checkpoint.CheckpointFunction
-        self._outer = "apply" not in vars(function)
-        if self._outer:
-            native, thread = function.apply, threading.get_ident()
-
-            def apply(fn: Any, preserve_rng_state: bool, *args: Any) -> Any:
-                if threading.get_ident() != thread:
-                    return native(fn, preserve_rng_state, *args)
-                return torch.utils.checkpoint.checkpoint(
-                    fn, *args, use_reentrant=False, preserve_rng_state=preserve_rng_state
-                )
-
-            function.apply = apply
-
-    def __exit__(self, *error: object) -> None:
-        if self._outer:
-            del torch.utils.checkpoint.CheckpointFunction.apply
+def outside_dynamo(call: Any) -> Any:
+    """Dynamo may be tracing this frame, or may have given up on it and be waiting for the next."""
+    if torch.compiler.is_compiling() or torch._C._dynamo.eval_frame.get_eval_frame_callback() is not None:
+        return torch.compiler.disable(call)
+    return call

@@ -65,17 +65,21 @@ class Data:
         self.axes += axes
         return Part(structure, start, len(self.leaves))
 
-    def choose_dtype(self, weights: Arrays) -> bool:
-        """Settle where NumPy leaves go: to the model, or else beside the inputs. Returns whether it takes float64."""
+    def choose_dtype(self, weights: Arrays, unbuilt: str | None = None) -> bool:
+        """Settle where NumPy leaves go: to the model, or else beside the inputs. Returns whether it takes float64.
+
+        `unbuilt` is the dtype of weights that are still to be made.
+        """
         backend, given = self.backend, self.leaves[: self.inputs.stop]
         guide = next((leaf for leaf in (*weights, *given) if arrays.is_inexact(backend, leaf)), None)
-        self._guided = guide is not None  # Otherwise each NumPy input keeps its own dtype.
+        self._guided = guide is not None or bool(unbuilt)  # Otherwise each NumPy input keeps its own dtype.
         if guide is not None:
             self.like, self.dtype = guide, backend.dtype(guide)
             return self.dtype in _DOUBLE or any(backend.is_array(x) and backend.dtype(x) in _DOUBLE for x in given)
         floats = [leaf.dtype.name for leaf in given if _is_host(leaf) and leaf.dtype.kind in "fc"]
-        self.dtype = floats[0] if floats else "float64"
-        return any(dtype in _DOUBLE for dtype in floats or [self.dtype])
+        floats = [unbuilt] if unbuilt else floats or ["float64" if any(map(is_number, given)) else "float32"]
+        self.dtype = floats[0]
+        return any(dtype in _DOUBLE for dtype in floats)
 
     def convert(self, graph: bool, keep_dtypes: bool = False) -> None:
         for i, leaf in enumerate(self.leaves):

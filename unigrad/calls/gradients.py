@@ -7,13 +7,14 @@ from unigrad import arrays, nests
 from unigrad.arguments.layers import LayerCapture
 from unigrad.arguments.selection import Wanted, select_inputs, select_params
 from unigrad.arguments.vectors import match_nest
-from unigrad.call import Call, Options, Seen
+from unigrad.call import Call, Options, Seen, public
 from unigrad.contract.backend import Arrays, Gradients, Watch
 from unigrad.derivatives import Function
 from unigrad.errors import ArgumentError, disconnected
 from unigrad.staging import Point
 
 
+@public
 def input_grad(
     model: Any,
     inputs: Any,
@@ -35,6 +36,7 @@ def input_grad(
         return _gradient(call, select_inputs(call.data, wrt), cotangent is not None)
 
 
+@public
 def param_grad(
     model: Any,
     inputs: Any,
@@ -54,6 +56,7 @@ def param_grad(
         return _gradient(call, select_params(call.models, params), cotangent is not None)
 
 
+@public
 def layer_grad(
     model: Any,
     inputs: Any,

@@ -8,7 +8,7 @@ import numpy as np
 
 from unigrad import arrays, memory
 from unigrad.arguments.selection import select_params
-from unigrad.call import Call, Options
+from unigrad.call import Call, Options, public
 from unigrad.calls.per_sample import no_norms
 from unigrad.contract.backend import Array
 from unigrad.errors import ArgumentTypeError
@@ -18,6 +18,7 @@ from unigrad.samples.methods import FULL_GRADIENT_BUDGET, Chunk, Samples
 _Held = tuple[int, list[Factors | None]]
 
 
+@public
 def grad_gram(
     model: Any,
     inputs: Any,

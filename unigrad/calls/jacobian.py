@@ -5,7 +5,7 @@ from typing import Any, Unpack
 
 from unigrad import arrays, nests, sweeps
 from unigrad.arguments.selection import Wanted, select
-from unigrad.call import Call, Options, Seen
+from unigrad.call import Call, Options, Seen, public
 from unigrad.calls.per_sample import whole_gradients
 from unigrad.contract.backend import Array, Arrays, Gradients
 from unigrad.derivatives import Function
@@ -17,6 +17,7 @@ from unigrad.staging import Point, log
 from unigrad.sweeps import Blocks
 
 
+@public
 def jacobian(
     model: Any,
     inputs: Any,

@@ -8,13 +8,14 @@ import numpy as np
 
 from unigrad import arrays, memory
 from unigrad.arguments.selection import select_params
-from unigrad.call import Call, Options
+from unigrad.call import Call, Options, public
 from unigrad.contract.backend import Array, Arrays, Gradients
 from unigrad.errors import ArgumentError, NotFiniteError
 from unigrad.samples.factors import Dense, Factored, Factors
 from unigrad.samples.methods import Chunk, Samples
 
 
+@public
 def per_sample_grad(
     model: Any,
     inputs: Any,
@@ -47,6 +48,7 @@ def per_sample_grad(
         return call.finish(call.grads(wanted, result, samples.reached, 1, samples.method), samples.seen)
 
 
+@public
 def per_sample_norm(
     model: Any,
     inputs: Any,
@@ -70,6 +72,7 @@ def per_sample_norm(
         return call.finish(result, samples.seen)
 
 
+@public
 def clipped_grad(
     model: Any,
     inputs: Any,

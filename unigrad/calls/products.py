@@ -5,7 +5,7 @@ from typing import Any, Unpack
 from unigrad import arrays, sweeps
 from unigrad.arguments.selection import Wanted, select
 from unigrad.arguments.vectors import match_wanted
-from unigrad.call import Call, Options, Seen
+from unigrad.call import Call, Options, Seen, public
 from unigrad.contract.backend import Arrays, Gradients, Watch
 from unigrad.derivatives import Function, Pushforward
 from unigrad.errors import UnsupportedError
@@ -14,6 +14,7 @@ from unigrad.staging import Point, log
 MAX_REVERSE_ROWS = 1_000_000
 
 
+@public
 def jvp(
     model: Any, inputs: Any, tangent: Any, *, wrt: Any = None, params: Any = None, **options: Unpack[Options]
 ) -> Any:
@@ -24,6 +25,7 @@ def jvp(
         return call.finish(seen.layout.nest(call.deliver(pushed)), seen)
 
 
+@public
 def hvp(
     model: Any,
     inputs: Any,

@@ -42,6 +42,7 @@ class Module(ABC):
     slots: list[Slot]
     ran = True  # For `adapt_function`: whether the last pass met a layer whose mode could be set.
     mutable = True  # Whether `write` changes the model itself.
+    unbuilt_dtype = "float32"  # That of the weights which an unbuilt model will make.
     unbuilt = False  # If true, the core runs one pass and adapts the model again. Slots without values are left out.
 
     @abstractmethod
