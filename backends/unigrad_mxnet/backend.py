@@ -20,6 +20,7 @@ from unigrad_mxnet.private import NDArray, mx
 from unigrad_mxnet.tap import tap
 from unigrad_mxnet.tape import recording, session
 from unigrad_mxnet.vectorise import vmap
+from unigrad_mxnet.windows import Geometry, unfold
 
 
 class MXNetBackend(Backend):
@@ -53,6 +54,9 @@ class MXNetBackend(Backend):
 
     def is_concrete(self, array: Array) -> bool:
         return not (operators.in_call() and session.abstract)
+
+    def detach(self, array: Array) -> Array:
+        return operators.cut(array)
 
     def protect(self, array: Array, graph: bool) -> Array:
         if not array.size:
@@ -111,6 +115,11 @@ class MXNetBackend(Backend):
                 f"MXNet has no {'derivative' if name == found[1] else 'second derivative'} for the operator {name}. "
                 "Write that step with other operators, or detach its inputs."
             )
+        if type(error) is RuntimeError and "was not initialized on context" in str(error):
+            return ArgumentError(
+                f"The model and its inputs must be on one device. {error} "
+                "Move the inputs with .as_in_context(), or the model with .collect_params().reset_ctx()."
+            )
         return None
 
     def vjp(
@@ -138,11 +147,17 @@ class MXNetBackend(Backend):
         with intercept.scope():
             return tap(fn, batch, variables, rules, graph, afford)
 
+    def prefers_loop(self, samples: int) -> bool:
+        return samples < 3  # Vectorising runs the model twice.
+
     def compile(self, fn: Stage, arrays: Arrays, variables: Arrays) -> Stage:
         with intercept.scope():
             return Compiled(fn, arrays, variables)
 
     # Kernels
+
+    def squared_norms(self, matrix: Array) -> Array:
+        return kernels.squared_norms(matrix)
 
     def outer_product(self, rows: Array, columns: Array) -> Array:
         return kernels.outer_product(rows, columns)
@@ -152,10 +167,10 @@ class MXNetBackend(Backend):
 
     def patches(self, images: Array, window: Window) -> Array:
         pad = tuple(before for before, _ in window.padding)
-        return operators.op("im2col", images, kernel=window.kernel, stride=window.stride, dilate=window.dilation, pad=pad)
+        return unfold(images, Geometry(window.kernel, window.stride, window.dilation, pad))
 
     def log_softmax(self, array: Array) -> Array:
-        return operators.op("log_softmax", array, axis=-1)
+        return kernels.log_softmax(array)
 
 
 def _keep_history(graph: bool) -> None:

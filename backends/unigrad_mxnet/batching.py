@@ -78,7 +78,7 @@ def _reshape(site: Site) -> list[Array]:
 @_rule(
     *SLOPES,
     *(name for name in PREDICATES if name.endswith("_scalar")),
-    *"Activation Cast amp_cast logical_not gamma gammaln _rmod_scalar one_hot Embedding".split(),
+    *["Activation", "Cast", "amp_cast", "logical_not", "gamma", "gammaln", "_rmod_scalar", "one_hot", "Embedding"],
 )
 def _elementwise(site: Site) -> list[Array] | None:
     return site.run(site.batched[0]) if site.shares_all_but_first() else None
@@ -106,9 +106,18 @@ def _same_shapes(site: Site) -> list[Array] | None:
 
 
 @_rule(
-    *"Convolution Deconvolution Pooling InstanceNorm GroupNorm LRN L2Normalization SoftmaxActivation".split(),
-    *"Pad UpSampling im2col col2im depth_to_space space_to_depth".split(),
-    *"_contrib_AdaptiveAvgPooling2D _contrib_BilinearResize2D _contrib_div_sqrt_dim".split(),
+    *[
+        "Convolution",
+        "Deconvolution",
+        "Pooling",
+        "InstanceNorm",
+        "GroupNorm",
+        "LRN",
+        "L2Normalization",
+        "SoftmaxActivation",
+    ],
+    *["Pad", "UpSampling", "im2col", "col2im", "depth_to_space", "space_to_depth"],
+    *["_contrib_AdaptiveAvgPooling2D", "_contrib_BilinearResize2D", "_contrib_div_sqrt_dim"],
 )
 def _layer(site: Site) -> list[Array] | None:
     return site.run(site.folded(0)) if site.shares_all_but_first() and len(site.shape(0)) > 1 else None
@@ -197,7 +206,7 @@ def _along_axis(site: Site) -> list[Array] | None:
     node, positions = site.node, range(len(site.batched))
     key, default = _ALONG[node.op]
     axis = node.get(key, default)
-    if not isinstance(axis, int | np.integer) or node.op == "_rnn_param_concat" and axis:
+    if not isinstance(axis, int | np.integer) or (node.op == "_rnn_param_concat" and axis):
         return None
     axis = int(axis) % (len(site.shape(0)) + (node.op == "stack"))
     if node.op == "_rnn_param_concat":

@@ -98,7 +98,7 @@ def _simplified(nodes: list[Node], outputs: Arrays) -> tuple[list[Node], Arrays]
                 same[id(y)] = made.setdefault(repr(node.attrs), y)
             continue
         copies = node.op == "_copy" or (node.op == "Cast" and dtype_of(x) == dtype_of(y))
-        if copies and (node.recorded or not traced.recorded and id(x) not in differentiated) and id(y) not in heads:
+        if copies and (node.recorded or (not traced.recorded and id(x) not in differentiated)) and id(y) not in heads:
             same[id(y)] = x
             continue
         if node.op == "Reshape":

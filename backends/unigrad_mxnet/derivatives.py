@@ -10,10 +10,10 @@ from typing import Any
 
 from unigrad_mxnet import namespace as xp
 from unigrad_mxnet import private
-from unigrad_mxnet.lowering import window
 from unigrad_mxnet.operators import RESHAPES, arange, cast, constant, full_like, op, permutation, reduced_axes, reshape
 from unigrad_mxnet.private import Array
 from unigrad_mxnet.tape import Node
+from unigrad_mxnet.windows import Geometry, fold, unfold
 
 # `(node, position of the input, cotangent) -> gradient`, or `None` for options that the rule does not cover.
 Rule = Callable[[Node, int, Any], Array | None]
@@ -30,7 +30,9 @@ def _gaussian(x: Array) -> Array:
 # `(x, y, node.get) -> dy/dx`
 SLOPES: dict[str, Callable[[Array, Array, Any], Any]] = {
     **dict.fromkeys(["sign", "round", "rint", "floor", "ceil", "trunc", "fix"], lambda x, y, get: 0),
-    **dict.fromkeys(["_plus_scalar", "_minus_scalar", "_mod_scalar", "_contrib_round_ste", "_contrib_sign_ste"], lambda x, y, get: 1),
+    **dict.fromkeys(
+        ["_plus_scalar", "_minus_scalar", "_mod_scalar", "_contrib_round_ste", "_contrib_sign_ste"], lambda x, y, get: 1
+    ),
     **dict.fromkeys(["negative", "_rminus_scalar"], lambda x, y, get: -1),
     **dict.fromkeys(["_mul_scalar", "_contrib_gradientmultiplier"], lambda x, y, get: get("scalar")),
     **dict.fromkeys(["reciprocal", "_rdiv_scalar"], lambda x, y, get: -y / x),
@@ -230,12 +232,12 @@ def _product(node: Node, position: int, g: Array) -> Array:
 
 @_rule("im2col")
 def _unfold(node: Node, position: int, g: Array) -> Array:
-    return op("col2im", g, output_size=node.inputs[0].shape[2:], **window(node))
+    return fold(g, node.inputs[0].shape[2:], Geometry.of(node))
 
 
 @_rule("col2im")
 def _fold(node: Node, position: int, g: Array) -> Array:
-    return op("im2col", g, **window(node))
+    return unfold(g, Geometry.of(node))
 
 
 @_rule(private.SCATTER_ADD, "scatter_nd")
@@ -259,8 +261,22 @@ def _embedding(node: Node, position: int, g: Array) -> Array:
 
 
 @_rule(
-    *"slice slice_axis slice_like take pick batch_take gather_nd tile repeat reverse diag Pad UpSampling".split(),
-    *"depth_to_space space_to_depth SequenceMask SequenceLast SequenceReverse _linalg_extractdiag".split(),
+    *[
+        "slice",
+        "slice_axis",
+        "slice_like",
+        "take",
+        "pick",
+        "batch_take",
+        "gather_nd",
+        "tile",
+        "repeat",
+        "reverse",
+        "diag",
+        "Pad",
+        "UpSampling",
+    ],
+    *["depth_to_space", "space_to_depth", "SequenceMask", "SequenceLast", "SequenceReverse", "_linalg_extractdiag"],
 )
 def _selection(node: Node, position: int, g: Array) -> Array | None:
     """Each output is a copy of one input. The operator itself says of which, when it runs on their numbers."""

@@ -1,13 +1,30 @@
-"""The large results of the factored path."""
+"""Kernels of the losses and the factored path."""
 
 import math
 
 from unigrad import memory
 from unigrad_mxnet import namespace as xp
 from unigrad_mxnet import private
-from unigrad_mxnet.operators import arange, cast, dtype_of, emit, full_like, op, reshape, tape
+from unigrad_mxnet.operators import arange, cast, cut, dtype_of, emit, full_like, op, reshape, tape
 from unigrad_mxnet.private import Array, mx
 from unigrad_mxnet.tape import Shape, session
+
+_MANY_CLASSES = 256
+
+
+def log_softmax(logits: Array) -> Array:
+    """The oneDNN kernel makes numbers of the rest of a row that holds a NaN, and infinities of its gradient."""
+    if logits.shape[1] < _MANY_CLASSES:
+        return op("log_softmax", logits, axis=-1, temperature=1)  # A temperature selects the plain kernel.
+    y = op("log_softmax", logits, axis=-1)
+    one_or_nan = op("clip", xp.sum(cut(y), axis=1, keepdims=True), a_min=1, a_max=1)
+    return op("elemwise_mul", y, xp.broadcast_to(one_or_nan, y.shape))
+
+
+def squared_norms(matrix: Array) -> Array:
+    count, width = matrix.shape
+    rows, columns = reshape(matrix, (count, 1, width)), reshape(matrix, (count, width, 1))
+    return reshape(xp.matmul(rows, columns), (count,))
 
 
 def outer_product(rows: Array, columns: Array) -> Array:

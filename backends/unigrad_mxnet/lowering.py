@@ -11,6 +11,7 @@ from unigrad_mxnet import repairs
 from unigrad_mxnet.operators import constant, emit, full_like, op, reshape
 from unigrad_mxnet.private import Array
 from unigrad_mxnet.tape import Node, Shape, current, session
+from unigrad_mxnet.windows import Geometry, channels_first, fold, sizes, unfold
 
 Lowering = Callable[[Node], list[Array] | None]
 LOWERINGS: dict[str, Lowering] = {}
@@ -24,27 +25,8 @@ def _lowers(*names: str) -> Callable[[Lowering], Lowering]:
     return register
 
 
-def window(node: Node) -> dict[str, Shape]:
-    """A convolution's or pooling's geometry, as `im2col` takes it."""
-    kernel = _sizes(node.get("kernel"))
-    defaults = {"stride": 1, "dilate": 1, "pad": 0}
-    return {"kernel": kernel} | {k: _sizes(node.get(k) or (v,) * len(kernel)) for k, v in defaults.items()}
-
-
-def _sizes(value: int | Shape) -> Shape:
-    return (value,) if isinstance(value, int) else tuple(map(int, value))
-
-
-def channels_first(node: Node) -> bool:
-    return (node.get("layout") or "NC").startswith("NC")
-
-
 def _along(vector: Array, axis: int, rank: int) -> Array:
     return reshape(vector, [-1 if a == axis % rank else 1 for a in range(rank)])
-
-
-def _positions(space: Shape, geometry: dict[str, Shape]) -> list[int]:
-    return [(n + 2 * p - d * (k - 1) - 1) // s + 1 for n, k, s, d, p in zip(space, *geometry.values(), strict=True)]
 
 
 @_lowers("Convolution")
@@ -52,10 +34,10 @@ def _convolution(node: Node) -> list[Array] | None:
     if not channels_first(node):
         return None
     x, weight, *bias = node.inputs
-    geometry, groups, (count, _, *space) = window(node), node.get("num_group", 1), x.shape
+    geometry, groups, (count, _, *space) = Geometry.of(node), node.get("num_group", 1), x.shape
     weight = reshape(weight, (groups, weight.shape[0] // groups, -1))
-    columns = reshape(op("im2col", x, **geometry), (count, groups, weight.shape[2], -1))
-    y = reshape(xp.matmul(weight, columns), (count, -1, *_positions(tuple(space), geometry)))
+    columns = reshape(unfold(x, geometry), (count, groups, weight.shape[2], -1))
+    y = reshape(xp.matmul(weight, columns), (count, -1, *geometry.positions(space)))
     return [y + _along(bias[0], 1, y.ndim) if bias else y]
 
 
@@ -64,13 +46,13 @@ def _deconvolution(node: Node) -> list[Array] | None:
     if not channels_first(node) or any(node.get("target_shape") or ()):
         return None
     x, weight, *bias = node.inputs
-    geometry, groups, (count, channels, *space) = window(node), node.get("num_group", 1), x.shape
-    extra = _sizes(node.get("adj") or (0,) * len(space))
-    sizes = zip(space, *geometry.values(), extra, strict=True)
-    size = tuple((n - 1) * s + d * (k - 1) + 1 - 2 * p + e for n, k, s, d, p, e in sizes)
+    geometry, groups, (count, channels, *space) = Geometry.of(node), node.get("num_group", 1), x.shape
+    extra = sizes(node.get("adj") or (0,) * len(space))
+    axes = zip(space, *geometry, extra, strict=True)
+    size = tuple((n - 1) * s + d * (k - 1) + 1 - 2 * p + e for n, k, s, d, p, e in axes)
     weight = xp.matrix_transpose(reshape(weight, (groups, channels // groups, -1)))
     columns = xp.matmul(weight, reshape(x, (count, groups, channels // groups, -1)))
-    y = op("col2im", reshape(columns, (count, -1, math.prod(space))), output_size=size, **geometry)
+    y = fold(reshape(columns, (count, -1, math.prod(space))), size, geometry)
     return [y + _along(bias[0], 1, y.ndim) if bias else y]
 
 
@@ -88,23 +70,23 @@ def _pooling(node: Node) -> list[Array] | None:
         columns, out = reshape(x, (count * channels, -1, 1)), [1] * len(space)
         inside = area = full_like(x, 1, (1, *columns.shape[1:]))
     else:
-        geometry = window(node)
+        geometry = Geometry.of(node)
         overhang = [0] * len(space)
         if convention == "full":
-            overhang = [(k - n - 2 * p) % s for n, k, s, _, p in zip(space, *geometry.values(), strict=True)]
+            overhang = [(k - n - 2 * p) % s for n, k, s, _, p in zip(space, *geometry, strict=True)]
 
-        def unfold(images: Array, pad: Shape) -> Array:
+        def windows(images: Array, pad: Shape) -> Array:
             for axis, size in enumerate(overhang, 2):
                 zeros = full_like(x, 0, (*images.shape[:axis], size, *images.shape[axis + 1 :]))
                 images = xp.concat([images, zeros], axis=axis) if size else images
-            return op("im2col", images, **geometry | {"pad": pad})
+            return unfold(images, geometry._replace(pad=pad))
 
-        out = _positions(tuple(n + e for n, e in zip(space, overhang, strict=True)), geometry)
-        columns = unfold(reshape(x, (-1, 1, *space)), geometry["pad"])
-        inside = area = unfold(full_like(x, 1, (1, 1, *space)), geometry["pad"])
+        out = geometry.positions(tuple(n + e for n, e in zip(space, overhang, strict=True)))
+        columns = windows(reshape(x, (-1, 1, *space)), geometry.pad)
+        inside = area = windows(full_like(x, 1, (1, 1, *space)), geometry.pad)
         if kind == "avg" and node.get("count_include_pad") in (None, True):
-            padded = [n + 2 * p for n, p in zip(space, geometry["pad"], strict=True)]
-            area = unfold(full_like(x, 1, (1, 1, *padded)), (0,) * len(space))
+            padded = [n + 2 * p for n, p in zip(space, geometry.pad, strict=True)]
+            area = windows(full_like(x, 1, (1, 1, *padded)), (0,) * len(space))
     if kind == "max":
         best = constant("argmax", constant("broadcast_add", columns, xp.log(inside)), axis=1)
         y = op("pick", columns, best, axis=1)
@@ -189,7 +171,9 @@ def _matrix_product(node: Node) -> list[Array] | None:
 
 @_lowers("RNN")
 def _recurrent(node: Node) -> list[Array] | None:
-    if node.get("use_sequence_length") or any(node.get(k) is not None for k in ("projection_size", "lstm_state_clip_min")):
+    if node.get("use_sequence_length") or any(
+        node.get(k) is not None for k in ("projection_size", "lstm_state_clip_min")
+    ):
         return None
     x, flat, *first = node.inputs
     mode, width, ways = node.get("mode"), node.get("state_size"), 1 + bool(node.get("bidirectional", False))
@@ -236,11 +220,11 @@ def _columns(x: Array, count: int) -> list[Array]:
 def _unpack(flat: Array, shapes: list[Shape]) -> list[Array]:
     """The weights that Gluon joined, if they are on the tape, as taps must see the parameters themselves."""
     assert session.tape
-    (flat,), sizes = current([flat]), list(map(math.prod, shapes))
+    (flat,), counts = current([flat]), list(map(math.prod, shapes))
     joined = next((n for n in reversed(session.tape.nodes) if n.outputs[0] is flat), None)
-    if joined and joined.op == "_rnn_param_concat" and joined.recorded and [x.size for x in joined.inputs] == sizes:
+    if joined and joined.op == "_rnn_param_concat" and joined.recorded and [x.size for x in joined.inputs] == counts:
         parts = joined.inputs
     else:
-        starts = [sum(sizes[:i]) for i in range(len(sizes))]
-        parts = [op("slice_axis", flat, axis=0, begin=s, end=s + n) for s, n in zip(starts, sizes, strict=True)]
+        starts = [sum(counts[:i]) for i in range(len(counts))]
+        parts = [op("slice_axis", flat, axis=0, begin=s, end=s + n) for s, n in zip(starts, counts, strict=True)]
     return [reshape(part, shape) for part, shape in zip(parts, shapes, strict=True)]

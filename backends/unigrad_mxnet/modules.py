@@ -164,7 +164,11 @@ class _Pass:
 
     def state(self) -> dict[int, Array]:
         held = current(self.arrays)
-        values = {p: held[p] for p, slot in enumerate(self.slots) if slot.role == "state" and not slot.name.endswith(_STATISTICS)}
+        values = {
+            p: held[p]
+            for p, slot in enumerate(self.slots)
+            if slot.role == "state" and not slot.name.endswith(_STATISTICS)
+        }
         with recording(False):
             for x, mean, variance, attrs in self.batches:
                 momentum = attribute(attrs, "momentum", 0.9)

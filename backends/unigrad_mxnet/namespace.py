@@ -55,7 +55,9 @@ def ones_like(x: Array, /, *, dtype: Any = None, device: Any = None) -> Array:
     return full(x.shape, 1, dtype or x.dtype, device or x.ctx)
 
 
-def arange(start: float, /, stop: float | None = None, step: float = 1, *, dtype: Any = None, device: Any = None) -> Array:
+def arange(
+    start: float, /, stop: float | None = None, step: float = 1, *, dtype: Any = None, device: Any = None
+) -> Array:
     values = np.arange(start, stop, step) if stop is not None else np.arange(0, start, step)
     return asarray(values, dtype=dtype or (int32 if values.dtype.kind == "i" else float32), device=device)
 
@@ -211,7 +213,9 @@ def take_along_axis(x: Array, indices: Array, /, *, axis: int = -1) -> Array:
     indices = broadcast_to(indices, (*shape[:axis], count, *shape[axis + 1 :]))
     if not indices.size:
         return full_like(x, 0, indices.shape)
-    columns = [indices] if count == 1 else [op("slice_axis", indices, axis=axis, begin=i, end=i + 1) for i in range(count)]
+    columns = (
+        [indices] if count == 1 else [op("slice_axis", indices, axis=axis, begin=i, end=i + 1) for i in range(count)]
+    )
     picked = [repairs.run("pick", [x, c], {"axis": axis, "keepdims": True, "mode": "wrap"})[0] for c in columns]
     return picked[0] if count == 1 else concat(picked, axis=axis)
 

@@ -20,15 +20,28 @@ PREDICATES = [
 # MXNet gives these a gradient of zeros, which would pass for a path.
 _CUTS = [
     *PREDICATES,
-    *"logical_not argmax argmin argmax_channel argsort one_hot ones_like zeros_like shape_array size_array".split(),
-    *"_contrib_arange_like _contrib_index_array _npi_argmax _npi_argmin".split(),
+    *[
+        "logical_not",
+        "argmax",
+        "argmin",
+        "argmax_channel",
+        "argsort",
+        "one_hot",
+        "ones_like",
+        "zeros_like",
+        "shape_array",
+        "size_array",
+    ],
+    *["_contrib_arange_like", "_contrib_index_array", "_npi_argmax", "_npi_argmin"],
 ]
 # The operands that only give indices, a condition or a shape.
 _INDICES = {
     "Embedding": 0,
     "where": 0,
-    **dict.fromkeys("take pick batch_take gather_nd scatter_nd softmax_cross_entropy".split(), 1),
-    **dict.fromkeys("reshape_like broadcast_like slice_like SequenceMask SequenceLast SequenceReverse".split(), 1),
+    **dict.fromkeys(["take", "pick", "batch_take", "gather_nd", "scatter_nd", "softmax_cross_entropy"], 1),
+    **dict.fromkeys(
+        ["reshape_like", "broadcast_like", "slice_like", "SequenceMask", "SequenceLast", "SequenceReverse"], 1
+    ),
 }
 
 

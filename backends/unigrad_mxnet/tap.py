@@ -11,11 +11,12 @@ from unigrad_mxnet import namespace as xp
 from unigrad_mxnet.autograd import record
 from unigrad_mxnet.batching import Site
 from unigrad_mxnet.derivatives import as_matrices, row_indices
-from unigrad_mxnet.lowering import LOWERINGS, channels_first, window
-from unigrad_mxnet.operators import RESHAPES, cut, emit, full_like, permutation, reshape
+from unigrad_mxnet.lowering import LOWERINGS
+from unigrad_mxnet.operators import RESHAPES, cut, full_like, permutation, reshape
 from unigrad_mxnet.private import Array, mx
 from unigrad_mxnet.tape import Node, Shape, current, recording
 from unigrad_mxnet.vectorise import Replay, run
+from unigrad_mxnet.windows import Geometry, channels_first
 
 # Makes a tap from a cotangent of shape (B, K, elements of one sample's output).
 Finish = Callable[[Array], Tap]
@@ -45,11 +46,17 @@ def tap(
     taps: list[list[Tap]] = [[] for _ in variables]
     with recording(graph):
         identity = xp.eye(count, dtype=objectives.dtype, device=objectives.ctx) if count > 1 else None
-        seeds = [full_like(objectives, 1)] if identity is None else [xp.broadcast_to(row, (size, count)) for row in identity]
+        seeds = (
+            [full_like(objectives, 1)]
+            if identity is None
+            else [xp.broadcast_to(row, (size, count)) for row in identity]
+        )
         pulled = [pullback.pull([reshape(seed, objectives.shape)]) for seed in seeds]
         for uses, *gs in zip(tapper.uses, *pulled, strict=True):
             if gs[0] is not None:
-                g = reshape(gs[0] if count == 1 else xp.concat([reshape(g, (size, -1)) for g in gs], axis=1), (size, count, -1))
+                g = reshape(
+                    gs[0] if count == 1 else xp.concat([reshape(g, (size, -1)) for g in gs], axis=1), (size, count, -1)
+                )
                 for position, finish in uses:
                     taps[position].append(finish(g))
     keep = (lambda array: array) if graph else cut
@@ -168,7 +175,7 @@ def _convolution(site: Site, operand: int, origin: Origin) -> Finish | None:
         return None
     if operand == 2:
         return functools.partial(_per_channel, shape=out, axis=1, origin=origin)
-    kernel, stride, dilation, pad = window(node).values()
+    kernel, stride, dilation, pad = Geometry.of(node)
     geometry = Window(kernel, stride, dilation, tuple((p, p) for p in pad), node.get("num_group", 1), False)
     return lambda g: Convolution(_operand(site, 0, site.shape(0)), _split(g, out), geometry)
 

@@ -14,7 +14,9 @@ from unigrad_mxnet.tape import Node, current, recording
 
 # Operator -> the operand of which it reads only the shape.
 _SHAPE_ONLY = {
-    **dict.fromkeys("ones_like zeros_like shape_array size_array _contrib_arange_like _contrib_index_array".split(), 0),
+    **dict.fromkeys(
+        ["ones_like", "zeros_like", "shape_array", "size_array", "_contrib_arange_like", "_contrib_index_array"], 0
+    ),
     **dict.fromkeys(["reshape_like", "broadcast_like", "slice_like"], 1),
 }
 
@@ -29,7 +31,9 @@ def vmap(fn: Callable[[Arrays], Arrays], batch: Arrays) -> Arrays:
 class Replay:
     """What depends on no sample is not computed again: the traced arrays are its values."""
 
-    def __init__(self, fn: Callable[[Arrays], Arrays], batch: Arrays, lowering: Mapping[str, Any] | None = None) -> None:
+    def __init__(
+        self, fn: Callable[[Arrays], Arrays], batch: Arrays, lowering: Mapping[str, Any] | None = None
+    ) -> None:
         if not batch or not all(array.size for array in batch):
             raise Defeated("the batch is empty")
         self.size = batch[0].shape[0]
