@@ -8,6 +8,7 @@ from unigrad.calls.jacobian import jacobian
 from unigrad.calls.per_sample import clipped_grad, per_sample_grad, per_sample_norm
 from unigrad.calls.prepare import prepare
 from unigrad.calls.products import hvp, jvp
+from unigrad.calls.projection import projected_grad
 from unigrad.calls.weights import assign, namespace, parameters
 from unigrad.errors import DisconnectedError, UnigradError, UnsupportedError
 from unigrad.grads import Grads, Value
@@ -36,4 +37,5 @@ __all__ = [
     "per_sample_grad",
     "per_sample_norm",
     "prepare",
+    "projected_grad",
 ]
