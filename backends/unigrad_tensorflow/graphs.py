@@ -31,7 +31,8 @@ def trace(fn: Callable[..., Any], *specs: Any, **options: Any) -> Any:
         def body(*args: Any) -> Any:
             if seed is not None:
                 tf.compat.v1.get_default_graph().seed = seed
-            return fn(*args)
+            with tf.variable_creator_scope(_create_outside):
+                return fn(*args)
 
         return tf.function(body, autograph=False, **options).get_concrete_function(*specs)
 
@@ -42,6 +43,12 @@ def trace(fn: Callable[..., Any], *specs: Any, **options: Any) -> Any:
     if any(RANDOM.fullmatch(op.type) for op in function.graph.get_operations()):
         return attempt(tf.compat.v1.get_seed(None)[1])
     return function
+
+
+def _create_outside(next_creator: Any, **options: Any) -> Any:
+    """A variable made in a trace that then fails, such as Keras's global seed, would never get its value."""
+    with tf.init_scope():
+        return next_creator(**options)
 
 
 @contextmanager
@@ -82,7 +89,7 @@ def _map(fn: Callable[[Arrays], Arrays], batch: Arrays) -> Arrays:
         finally:
             added = graph.get_operations()[start:]
             kinds = {op.type for op in added} | {node.op for node in private.inner_nodes(graph)}
-            # The vectoriser would run a write once, for the first row, and mix up the tapes of Python operations.
+            # The vectoriser would write for the first row alone, and mix up the tapes of Python operations.
             effects = sorted(kind for kind in kinds if WRITES.fullmatch(kind) or PYTHON.fullmatch(kind))
             if effects:
                 graph.unigrad_spoilt = True

@@ -49,9 +49,7 @@ def _opened(native: Any) -> Any:
         if groups == 1:
             return native(images, kernel, *options)
         if kernel.shape[-2] == 1 and rank < 3 and len(set(stride)) == 1:
-            return keras.ops.depthwise_conv(
-                images, tf.reshape(kernel, (*kernel.shape[:-2], groups, -1)), *options
-            )
+            return keras.ops.depthwise_conv(images, tf.reshape(kernel, (*kernel.shape[:-2], groups, -1)), *options)
         kernel = tf.identity(kernel)
         parts = zip(tf.split(images, groups, -1), tf.split(kernel, groups, -1), strict=True)
         output = tf.concat([native(*part, *options) for part in parts], -1)
