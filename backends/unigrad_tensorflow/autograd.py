@@ -29,9 +29,7 @@ class TapePullback(Pullback):
         pairs = [(y, g) for y, g in zip(self.outputs, cotangents, strict=True) if g is not None]
         if not pairs or not self._sources:
             return [None] * len(self._sources)
-        return rules.gradient(
-            self._tape.gradient, [y for y, _ in pairs], self._sources, [g for _, g in pairs]
-        )
+        return rules.gradient(self._tape.gradient, [y for y, _ in pairs], self._sources, [g for _, g in pairs])
 
     def pull_many(self, cotangents: Gradients) -> Gradients:
         given = [g for g in cotangents if g is not None]

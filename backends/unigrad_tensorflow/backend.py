@@ -1,6 +1,7 @@
 """TensorFlow's side of the contract."""
 
 from collections.abc import Callable, Hashable
+from contextlib import AbstractContextManager
 from typing import Any
 
 import numpy as np
@@ -58,7 +59,7 @@ class TensorFlowBackend(Backend):
     def adapt(self, value: object, like: Array | None) -> Module | None:
         return TensorFlowModule(value) if isinstance(value, tf.Module) else None
 
-    def is_frozen(self, array: Array) -> bool:
+    def is_frozen(self, array: Array, name: str) -> bool:
         return isinstance(array, tf.Variable) and not array.trainable
 
     def write(self, array: Array, value: Array) -> Array:
@@ -69,6 +70,12 @@ class TensorFlowBackend(Backend):
 
     def wrap_grads(self, grads: Grads) -> Grads:
         return NestableGrads.of(grads) if grads else grads
+
+    def beside(self, like: Array) -> AbstractContextManager[Any]:
+        return namespace.on_device(like.device if tf.executing_eagerly() else None)
+
+    def traceable(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        return private.with_autograph(function)
 
     def transforming(self) -> bool:
         return private.recording()

@@ -46,9 +46,7 @@ class Compiled:
         self._graph = graphs.trace(body, *self._specs)
         captured = {id(tensor) for tensor, _ in self._graph.graph.captures}
         if any(id(variables[position]) in captured for position in self._passed):
-            raise Defeated(
-                "the model also reads a parameter through a closure, where a graph would freeze it"
-            )
+            raise Defeated("the model also reads a parameter through a closure, where a graph would freeze it")
         self._xla: Any = None
         self._calls = 0
         self._fn = fn

@@ -17,6 +17,8 @@ class _Name(str):
 
 
 class NestableGrads(Grads):
+    __supported_by_tf_nest__ = True  # Or it warns, as of every read-only mapping.
+
     def __init__(self, entries: Iterable[tuple[_Name, Any]]) -> None:
         self._entries = dict(entries)
         first: Any = next(iter(self._entries))

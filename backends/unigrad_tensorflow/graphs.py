@@ -105,7 +105,7 @@ def _keras_in_the_open() -> Any:
     keras = sys.modules.get("keras")
     if keras is None or keras.backend.backend() != "tensorflow":
         return nullcontext()
-    from unigrad_tensorflow.convolutions import in_the_open
+    from unigrad_tensorflow.keras_graphs import in_the_open
 
     return in_the_open()
 

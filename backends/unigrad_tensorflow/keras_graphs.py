@@ -1,8 +1,4 @@
-"""Keras's grouped and channels-first convolutions, in a form that can be vectorised and tapped.
-
-Keras hides each in a function of its own for XLA, as TensorFlow's CPU kernels lack them or their gradients.
-The vectoriser opens that function and loses XLA.
-"""
+"""Keras's convolutions and recurrences, in forms that can be vectorised. Elsewhere they stay Keras's own."""
 
 import threading
 from collections.abc import Iterator
@@ -27,7 +23,20 @@ def in_the_open() -> Iterator[None]:
         _thread.vectorising = before
 
 
-def _opened(native: Any) -> Any:
+def _rnn(native: Any) -> Any:
+    """The vectoriser fails on the gradient of a loop that overwrites one output. The layer ignores the others."""
+
+    def rnn(*args: Any, **options: Any) -> Any:
+        if getattr(_thread, "vectorising", False):
+            options["return_all_outputs"] = True
+        return native(*args, **options)
+
+    return rnn
+
+
+def _conv(native: Any) -> Any:
+    """Keras leaves grouped and channels-first convolutions to XLA, which the vectoriser drops."""
+
     def conv(
         inputs: Any,
         kernel: Any,
@@ -59,4 +68,4 @@ def _opened(native: Any) -> Any:
     return conv
 
 
-private.wrap_convolution(_opened)
+private.wrap_operations(conv=_conv, rnn=_rnn)

@@ -27,9 +27,7 @@ def patches(images: Array, window: Window) -> Array:
     axes = list(zip(images.shape[1:-1], window.kernel, window.stride, window.dilation, strict=True))
     positions = [(length - (k - 1) * d - 1) // s + 1 for length, k, s, d in axes]
     if len(axes) == 2:
-        sizes, strides, rates = (
-            [1, *values, 1] for values in (window.kernel, window.stride, window.dilation)
-        )
+        sizes, strides, rates = ([1, *values, 1] for values in (window.kernel, window.stride, window.dilation))
         seen = tf.image.extract_patches(images, sizes, strides, rates, "VALID")
     else:
         slices = [

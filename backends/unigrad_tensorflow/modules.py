@@ -6,17 +6,20 @@ import functools
 import inspect
 import sys
 import threading
+import weakref
 from collections.abc import Hashable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from typing import Any
 
 import tensorflow as tf
 
 from unigrad.contract.module import Array, Module, Run, Running, Slot
 from unigrad.errors import ArgumentError
-from unigrad_tensorflow import graphs, private
+from unigrad_tensorflow import private
+from unigrad_tensorflow.undo import Undo
 
 _lock = threading.RLock()  # A pass changes the module until it is undone.
+_have_run: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
 
 
 class TensorFlowModule(Module):
@@ -27,7 +30,13 @@ class TensorFlowModule(Module):
         self._variables: list[int] = []  # The positions of the slots that no guest looks after.
         self._guests: list[tuple[str, int, Module]] = []  # Keras layers, each with its name and first slot.
         self._add_members(model, "", (id(model),))
-        self.unbuilt = not self.slots or any(guest.unbuilt for _, _, guest in self._guests)
+        self.unbuilt = any(guest.unbuilt for _, _, guest in self._guests) or self._may_be_lazy()
+
+    def _may_be_lazy(self) -> bool:
+        """A module does not say whether it is built, but one that is not has a layer without variables."""
+        return id(self.model) not in _have_run and any(
+            not any(slot.name.startswith(name and f"{name}.") for slot in self.slots) for name in self._layers
+        )
 
     def _add_members(self, holder: Any, prefix: str, above: tuple[int, ...]) -> None:
         keras = sys.modules.get("keras")
@@ -35,7 +44,7 @@ class TensorFlowModule(Module):
             name = f"{prefix}{key}"
             if isinstance(value, tf.Variable):
                 self._variables.append(len(self.slots))
-                self.slots.append(Slot(name, "weight" if value.trainable else "state", value))
+                self.slots.append(Slot(name, _role(value), value))
             elif keras and isinstance(value, keras.Layer | keras.Variable):
                 self._add_guest(name, value)
             elif isinstance(value, tf.Module | Mapping | list | tuple) and id(value) not in above:
@@ -74,10 +83,13 @@ class TensorFlowModule(Module):
     def running(self, arrays: list[Array], run: Run) -> Iterator[Running]:
         if run.training and not self._guests and not any(map(_takes_training, self._layers.values())):
             raise ArgumentError(
-                f"training=True needs a module whose __call__ takes `training`, but {type(self.model).__name__} "
-                "has none. Add that argument, or leave training out."
+                "training=True needs a module whose __call__ takes `training`, but "
+                f"{type(self.model).__name__} has none. Add that argument, or leave training out."
             )
-        with _lock, ExitStack() as stack:
+        # A strategy's replicas take turns, and one may wait for another in mid-pass.
+        with nullcontext() if tf.distribute.has_strategy() else _lock, ExitStack() as stack:
+            if not self.unbuilt:
+                stack.enter_context(self._refusing_new_weights())
             guests = [
                 (start, stack.enter_context(guest.running(arrays[start : start + len(guest.slots)], run)))
                 for _, start, guest in self._guests
@@ -87,18 +99,51 @@ class TensorFlowModule(Module):
                     if callable(layer):
                         stack.enter_context(_intercepting(name, layer, run))
             variables = {position: self.slots[position].origin for position in self._variables}
-            written = stack.enter_context(_undoing(variables))
+            undo = stack.enter_context(Undo(variables))
             for position, variable in variables.items():
                 if arrays[position] is not variable:
                     variable.assign(arrays[position])
 
             def state() -> dict[int, Array]:
-                new = {p: tf.identity(variables[p]) for p in written() if self.slots[p].role == "state"}
-                return new | {
-                    start + p: value for start, guest in guests for p, value in guest.state().items()
-                }
+                written = undo.written() if run.keeps_state else []
+                new = {p: undo.read(p) for p in written if self.slots[p].role != "weight"}
+                return new | {start + p: value for start, guest in guests for p, value in guest.state().items()}
 
             yield Running(self.model, state)
+        _have_run[id(self.model)] = self.model
+
+    @contextmanager
+    def _refusing_new_weights(self) -> Iterator[None]:
+        made = []
+
+        def create(next_creator: Any, **options: Any) -> Any:
+            made.append(True)
+            return next_creator(**options)
+
+        with tf.variable_creator_scope(create):
+            yield
+        if made and len(TensorFlowModule(self.model).slots) > len(self.slots):
+            raise ArgumentError(
+                f"A module's variables must exist before the call, but {type(self.model).__name__} "
+                "made new ones during it. Call the module once first."
+            )
+
+    @contextmanager
+    def guard(self, training: bool | None) -> Iterator[None]:
+        with ExitStack() as stack:
+            for _, _, guest in self._guests:
+                stack.enter_context(guest.guard(training))
+            yield
+
+    def call(self, model: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        return private.with_autograph(model)(*args, **kwargs)
+
+
+def _role(variable: Any) -> Any:
+    """A frozen weight and a running statistic look alike. As "frozen", it can be selected and updated."""
+    if not (variable.dtype.is_floating or variable.dtype.is_complex):
+        return "state"
+    return "weight" if variable.trainable else "frozen"
 
 
 def _members(holder: Any) -> Any:
@@ -107,35 +152,13 @@ def _members(holder: Any) -> Any:
     return holder.items() if isinstance(holder, Mapping) else enumerate(holder)
 
 
-@contextmanager
-def _undoing(variables: dict[int, Any]) -> Iterator[Any]:
-    """Puts the variables back. It gives a function that lists those which the pass may have written."""
-    before = {position: variable.value() for position, variable in variables.items()}
-    graph = None if tf.executing_eagerly() else tf.compat.v1.get_default_graph()
-    start = 0 if graph is None else len(graph.get_operations())
-
-    def written() -> list[int]:
-        if graph is None:
-            return list(variables)
-        inner = any(graphs.WRITES.fullmatch(node.op) for node in private.inner_nodes(graph))
-        writers = [op for op in graph.get_operations()[start:] if inner or graphs.WRITES.fullmatch(op.type)]
-        handles = {id(tensor) for op in writers for tensor in op.inputs}
-        return [position for position, v in variables.items() if id(graph.capture(v.handle)) in handles]
-
-    try:
-        yield written
-    finally:
-        for position in written():
-            private.restore(variables[position], before[position])
-
-
 def _takes_training(module: Any) -> bool:
     return callable(module) and "training" in inspect.signature(module.__call__).parameters
 
 
 @contextmanager
 def _intercepting(name: str, module: Any, run: Run) -> Iterator[None]:
-    """Passes `training` to the module and its output to the hook. Python finds `__call__` on the class alone."""
+    """Gives the module `training`, and the hook its output. Python finds `__call__` on the class alone."""
     kind, call, thread = type(module), module.__call__, threading.get_ident()
     signature = inspect.signature(call) if run.training is not None and _takes_training(module) else None
     # A traced function would not run the hooks of the layers inside it.

@@ -17,7 +17,7 @@ logical_and, logical_or, logical_not = tf.logical_and, tf.logical_or, tf.logical
 matrix_transpose = tf.linalg.matrix_transpose
 
 
-def _on(device: str | None) -> Any:
+def on_device(device: str | None) -> Any:
     return tf.device(device) if device else nullcontext()
 
 
@@ -84,7 +84,7 @@ def matmul(x1: Array, x2: Array) -> Array:
 
 
 def asarray(obj: Any, dtype: Any = None, device: str | None = None) -> Array:
-    with _on(device):
+    with on_device(device):
         array = tf.convert_to_tensor(obj, dtype_hint=dtype)
         array = array if dtype is None else tf.cast(array, dtype)
         return tf.identity(array) if device and array.device != device else array
@@ -94,40 +94,36 @@ def astype(x: Array, dtype: Any) -> Array:
     return tf.cast(x, dtype)
 
 
-def arange(
-    start: Any, stop: Any = None, step: Any = 1, dtype: Any = None, device: str | None = None
-) -> Array:
-    with _on(device):
+def arange(start: Any, stop: Any = None, step: Any = 1, dtype: Any = None, device: str | None = None) -> Array:
+    with on_device(device):
         if dtype in (tf.float32, tf.float64):
             return tf.range(start, stop, step, dtype)
         return asarray(tf.range(start, stop, step), dtype)
 
 
-def eye(
-    n_rows: int, n_cols: int | None = None, k: int = 0, dtype: Any = None, device: str | None = None
-) -> Array:
-    with _on(device):
+def eye(n_rows: int, n_cols: int | None = None, k: int = 0, dtype: Any = None, device: str | None = None) -> Array:
+    with on_device(device):
         columns = tf.range(n_rows if n_cols is None else n_cols)
         return tf.cast(tf.equal(tf.range(n_rows)[:, None] + k, columns), dtype or float32)
 
 
 def zeros(shape: Any, dtype: Any = None, device: str | None = None) -> Array:
-    with _on(device):
+    with on_device(device):
         return tf.zeros(shape, dtype or float32)
 
 
 def ones(shape: Any, dtype: Any = None, device: str | None = None) -> Array:
-    with _on(device):
+    with on_device(device):
         return tf.ones(shape, dtype or float32)
 
 
 def zeros_like(x: Array, dtype: Any = None, device: str | None = None) -> Array:
-    with _on(device or x.device):
+    with on_device(device or x.device):
         return tf.zeros_like(x, dtype)
 
 
 def ones_like(x: Array, dtype: Any = None, device: str | None = None) -> Array:
-    with _on(device or x.device):
+    with on_device(device or x.device):
         return tf.ones_like(x, dtype)
 
 

@@ -26,13 +26,21 @@ def skipped_inputs(op: Any) -> Any:
 
 
 def spare_from_autograph(*packages: str) -> None:
-    """Inside a user's `tf.function`, AutoGraph would rewrite every function of unigrad that a call reaches."""
+    """Inside a user's `tf.function`, AutoGraph would rewrite every function of ours that a call reaches."""
     rules = tuple(autograph_config.DoNotConvert(package) for package in packages)
     autograph_config.CONVERSION_RULES = rules + tuple(autograph_config.CONVERSION_RULES)
 
 
+def with_autograph(function: Any) -> Any:
+    """A user's function as their own `tf.function` would have rewritten it, had it called it itself."""
+    if tf.executing_eagerly():
+        return function
+    autograph = tf.__internal__.autograph
+    return autograph.tf_convert(function, autograph.control_status_ctx(), convert_by_default=False)
+
+
 def inner_nodes(graph: Any) -> Iterator[Any]:
-    """The nodes of the loops, branches and functions that a graph calls. The public way copies all constants."""
+    """The nodes in a graph's loops, branches and functions. The public way copies all its constants."""
     for function in graph._functions.values():
         yield from function.cached_definition.node_def
 
@@ -42,11 +50,6 @@ def is_bookkeeping(attribute: str) -> bool:
     return attribute.startswith("_self_")
 
 
-def restore(variable: Any, value: Any) -> None:
-    """`assign` on this replica's copy alone: a strategy would gather the value from all replicas, or refuse."""
-    tf.raw_ops.AssignVariableOp(resource=variable.handle, value=value)
-
-
 def call(function: Any, tensors: list[Any]) -> list[Any]:
-    """A concrete function on tensors known to fit. The public call checks them for longer than a small step takes."""
+    """A concrete function on tensors known to fit. Checking them takes longer than a small step."""
     return function._call_flat(tensors, function.captured_inputs)

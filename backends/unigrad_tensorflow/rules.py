@@ -25,13 +25,11 @@ def gradient(native: Any, outputs: list[Any], sources: list[Any], cotangents: li
 
 def _flat(native: Any, op: Any, g: Any) -> Any:
     """TensorFlow gives `None`, as for a cut, where the derivative is a true zero."""
-    return [tf.zeros_like(x) for x in op.inputs]
+    return [tf.zeros_like(g)]
 
 
-def _convolution(
-    for_images: Any, for_kernel: Any, names: tuple[str, ...], native: Any, op: Any, g: Any
-) -> Any:
-    """TensorFlow computes both gradients, even where the tape wants one, and fails on a default `data_format`."""
+def _convolution(for_images: Any, for_kernel: Any, names: tuple[str, ...], native: Any, op: Any, g: Any) -> Any:
+    """TensorFlow computes both gradients where the tape wants one, and fails on a default `data_format`."""
     skipped = private.skipped_inputs(op)
     images, kernel = op.inputs
     options = {name: op.get_attr(name) for name in ("strides", "padding", "dilations", "data_format", *names)}

@@ -159,15 +159,11 @@ def _contraction(op: Any, position: int, view: View, equation: str) -> Use | Non
 
     (left, a_shape), (output, g_shape) = split(left, operand.shape), split(output, op.outputs[0].shape)
     equation = f"{left},{''.join(stored.values())}->{output}"
-    return Use(
-        op.outputs[0], operand, lambda a, g: Contraction(_as(a, 1, a_shape), _as(g, 2, g_shape), equation)
-    )
+    return Use(op.outputs[0], operand, lambda a, g: Contraction(_as(a, 1, a_shape), _as(g, 2, g_shape), equation))
 
 
 def _as(array: Any, leading: int, shape: list[int]) -> Any:
-    return (
-        array if array.shape[leading:] == shape else tf.reshape(array, [-1, *array.shape[1:leading], *shape])
-    )
+    return array if array.shape[leading:] == shape else tf.reshape(array, [-1, *array.shape[1:leading], *shape])
 
 
 def _convolution(op: Any) -> Use | None:

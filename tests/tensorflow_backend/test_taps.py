@@ -18,9 +18,7 @@ def dense_gradient(backend, tap, shape):
         return tap.g[:, 0]
     a, g = tap.a, tap.g[:, 0]
     if isinstance(tap, Lookup):
-        return backend.scatter_rows(
-            tf.reshape(a, (BATCH, -1)), tf.reshape(g, (BATCH, -1, shape[1])), shape[0]
-        )
+        return backend.scatter_rows(tf.reshape(a, (BATCH, -1)), tf.reshape(g, (BATCH, -1, shape[1])), shape[0])
     if isinstance(tap, Contraction):
         left, weight, output = tap.equation.replace("->", ",").split(",")
         return np.einsum(f"...{left},...{output}->...{weight}", a, g)
@@ -118,9 +116,7 @@ def test_taps_sum_to_the_gradient(use):
     def one_sample(sample, values):
         return tf.reduce_sum(tf.sin(apply(sample[0], values[0])))[None], []
 
-    (taps,), _, _ = backend.tap(
-        one_sample, [x], [weight], rules=True, graph=False, afford=lambda position: None
-    )
+    (taps,), _, _ = backend.tap(one_sample, [x], [weight], rules=True, graph=False, afford=lambda position: None)
 
     assert [type(tap) for tap in taps] == kinds
     got = sum(np.reshape(dense_gradient(backend, tap, shape), (BATCH, *shape)) for tap in taps)

@@ -2,6 +2,7 @@
 
 import functools
 import re
+import sys
 from collections import Counter
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -55,7 +56,9 @@ def _made_up(kind: type) -> re.Pattern[str]:
 
 
 def _is_named(member: Any) -> bool:
-    return not _made_up(type(member)).fullmatch(member.name) or private.was_given_name(member)
+    # Keras does not record who chose a name. But a literal, as in `name="embedding"`, is interned.
+    name = member.name
+    return not _made_up(type(member)).fullmatch(name) or sys.intern("".join(name)) is name
 
 
 # Keras's own lists of what a layer holds, and torch's, which keeps sublayers out of `vars`.

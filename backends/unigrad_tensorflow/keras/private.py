@@ -5,7 +5,7 @@ from typing import Any
 
 import keras
 from keras.src import backend as keras_backend
-from keras.src.backend.common import get_stateless_scope
+from keras.src.backend.common import get_stateless_scope, global_state
 from keras.src.backend.common.masking import get_keras_mask, set_keras_mask
 from keras.src.utils.naming import to_snake_case
 
@@ -26,6 +26,34 @@ def with_training(layer: Any, training: Callable[[], bool | None]) -> Callable[[
         return context
 
     return get_call_context
+
+
+# The method in which a layer makes its weights. A stateless scope would refuse some, and put off the rest.
+BUILD_METHOD = "_maybe_build"
+
+
+def with_real_variables(layer: Any) -> Callable[..., Any]:
+    """A `BUILD_METHOD` that runs outside any stateless scope."""
+
+    def maybe_build(*args: Any) -> None:
+        scope = get_stateless_scope()
+        global_state.set_global_attribute("stateless_scope", None)
+        try:
+            getattr(type(layer), BUILD_METHOD)(layer, *args)
+        finally:
+            global_state.set_global_attribute("stateless_scope", scope)
+
+    return maybe_build
+
+
+def own_losses(layer: Any) -> list[Any]:
+    """The list behind `add_loss`."""
+    return layer._losses
+
+
+def added_loss(layer: Any, loss: Any) -> bool:
+    """Whether a loss that a stateless scope collected came from this layer."""
+    return id(loss) in layer._loss_ids
 
 
 def children(layer: Any) -> list[Any]:
@@ -65,12 +93,6 @@ def default_name(kind: type) -> str:
     return to_snake_case(kind.__name__)
 
 
-def was_given_name(layer: Any) -> bool:
-    """Tells `Embedding(name="embedding")` from the same name made up by Keras."""
-    arguments = getattr(layer, "_auto_config", None)
-    return arguments is not None and arguments.config.get("name") is not None
-
-
 def keep_masks(old: Any, new: Any) -> None:
     """A mask travels as a hidden attribute of its tensor, which a replacement lacks."""
     for before, after in zip(keras.tree.flatten(old), keras.tree.flatten(new), strict=False):
@@ -78,9 +100,10 @@ def keep_masks(old: Any, new: Any) -> None:
             set_keras_mask(after, mask)
 
 
-def wrap_convolution(wrap: Callable[[Any], Any]) -> None:
-    """Replace the function behind `keras.ops.conv` and every convolution layer by `wrap` of it."""
-    keras_backend.ops.nn.conv = wrap(keras_backend.ops.nn.conv)
+def wrap_operations(conv: Callable[[Any], Any], rnn: Callable[[Any], Any]) -> None:
+    """Wrap the functions behind every convolutional and every recurrent layer."""
+    keras_backend.ops.nn.conv = conv(keras_backend.ops.nn.conv)
+    keras_backend.rnn.rnn = rnn(keras_backend.rnn.rnn)
 
 
 def call_parameters(layer: Any) -> Any:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 import threading
 from collections import Counter
 from collections.abc import Callable, Iterator
@@ -17,12 +18,27 @@ from unigrad_tensorflow.keras import private
 _SEED_STRIDE = 1_640_531_527
 
 
+ON_TENSORFLOW = keras.backend.backend() == "tensorflow"
+
+
+def _current_graph() -> Any:
+    """No tensor can leave an inner graph, and a `tf.function` keeps its trace: there the real variables serve."""
+    if not ON_TENSORFLOW:
+        return None
+    tf = sys.modules["tensorflow"]
+    return tf.compat.v1.get_default_graph() if tf.inside_function() else None
+
+
 class PassScope(keras.StatelessScope):
     """Stands in for one model's variables and catches its updates. All other variables work as outside."""
 
-    def __init__(self, arrays: dict[int, Any], seeds: set[int], layers: dict[int, str], run: Run) -> None:
+    def __init__(
+        self, arrays: dict[int, Any], seeds: set[int], layers: dict[int, str], run: Run, building: bool
+    ) -> None:
         super().__init__(collect_losses=True)
         self.state_mapping, self.layers, self.run = arrays, layers, run
+        self.building = building  # A pass that only makes the weights keeps no update at all.
+        self.seeds, self.graph = seeds, _current_graph()
         self.unshifted_seeds = set() if run.sample is None else set(seeds)
         self.updated: set[int] = set()
         self.outer = private.get_stateless_scope()
@@ -30,13 +46,13 @@ class PassScope(keras.StatelessScope):
             self.losses = self.outer.losses
 
     def get_current_value(self, variable: Any) -> Any:
-        key = id(variable)
+        key, graph = id(variable), _current_graph()
+        if graph is not self.graph and graph and (key in self.seeds or not graph.is_control_flow_graph):
+            return private.stored_value(variable)
         if key in self.unshifted_seeds:
             self.unshifted_seeds.remove(key)
             stride = keras.ops.convert_to_tensor([_SEED_STRIDE, 0], variable.dtype)
-            self.state_mapping[key] = (
-                self.state_mapping[key] + keras.ops.cast(self.run.sample, variable.dtype) * stride
-            )
+            self.state_mapping[key] = self.state_mapping[key] + keras.ops.cast(self.run.sample, variable.dtype) * stride
         if key in self.state_mapping:
             return self.state_mapping[key]
         value = None if self.outer is None else self.outer.get_current_value(variable)
@@ -44,7 +60,9 @@ class PassScope(keras.StatelessScope):
 
     def add_update(self, update: tuple[Any, Any]) -> None:
         variable, value = update
-        if id(variable) in self.state_mapping:
+        if _current_graph() is not self.graph and private.stored_value(variable) is not None:
+            private.assign_past_scope(variable, value)
+        elif id(variable) in self.state_mapping or self.building:
             self.state_mapping[id(variable)] = value
             self.updated.add(id(variable))
         elif self.outer is not None:
@@ -93,7 +111,7 @@ _originals: dict[tuple[int, str], Any] = {}
 
 @contextmanager
 def _overriding(layers: list[Any], method: str, make: Callable[[Any], Any]) -> Iterator[None]:
-    """Gives each layer its own `method` while any thread needs it. It acts only inside that thread's scope."""
+    """Gives each layer its own `method` while any thread needs it. It acts only in that thread's scope."""
     done = []
     try:
         with _lock:
@@ -118,6 +136,10 @@ def _overriding(layers: list[Any], method: str, make: Callable[[Any], Any]) -> I
 
 def training_reaches(layers: list[Any]) -> Any:
     return _overriding(layers, private.CONTEXT_METHOD, _with_training)
+
+
+def building_outside(layers: list[Any]) -> Any:
+    return _overriding(layers, private.BUILD_METHOD, private.with_real_variables)
 
 
 def hooks_reach(layers: list[Any]) -> Any:
