@@ -10,6 +10,7 @@ from unigrad.calls.prepare import prepare
 from unigrad.calls.products import hvp, jvp
 from unigrad.calls.projection import projected_grad
 from unigrad.calls.weights import assign, namespace, parameters
+from unigrad.datasets.mapping import map_dataset
 from unigrad.errors import DisconnectedError, UnigradError, UnsupportedError
 from unigrad.grads import Grads, Value
 from unigrad.registry import load
@@ -31,6 +32,7 @@ __all__ = [
     "jvp",
     "layer_grad",
     "load",
+    "map_dataset",
     "namespace",
     "param_grad",
     "parameters",

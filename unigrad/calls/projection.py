@@ -11,7 +11,7 @@ import numpy as np
 
 from unigrad import arrays, memory
 from unigrad.arguments.selection import select_params
-from unigrad.call import Call, Options
+from unigrad.call import Call, Options, public
 from unigrad.calls.per_sample import no_norms
 from unigrad.contract.backend import Array, Backend
 from unigrad.errors import ArgumentError, ArgumentTypeError
@@ -22,6 +22,7 @@ from unigrad.samples.sketch import Sketch
 CACHE_SIZE = 4  # Projections whose tables are kept.
 
 
+@public
 def projected_grad(
     model: Any,
     inputs: Any,

@@ -1,0 +1,1 @@
+"""Per-sample calls over a whole data set, written to a folder."""

@@ -1,0 +1,137 @@
+"""What is computed for each batch, and the description by which a later run knows the same job."""
+
+from __future__ import annotations
+
+import inspect
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from unigrad import nests
+from unigrad.arguments.models import Models
+from unigrad.arguments.selection import select_params
+from unigrad.call import Call
+from unigrad.calls.gram import grad_gram
+from unigrad.calls.jacobian import jacobian
+from unigrad.calls.per_sample import per_sample_grad, per_sample_norm
+from unigrad.calls.prepare import prepare
+from unigrad.calls.projection import projected_grad
+from unigrad.datasets.batches import Batch, checksum, on_host
+from unigrad.errors import ArgumentError, ArgumentTypeError
+from unigrad.staging import Prepared
+
+# The calls that give a row for each sample, with the option that some need for it.
+_CALLS: dict[Callable[..., Any], str | None] = {
+    per_sample_norm: None,
+    projected_grad: None,
+    per_sample_grad: None,
+    grad_gram: "other",
+    jacobian: "batched",
+}
+_REFUSED = ("with_value", "update_state", "create_graph")
+# These never change a result, or are described in another way.
+_UNDESCRIBED = ("method", "mode", "chunk_size", "backend", "params", *_REFUSED)
+
+Columns = list[list[Any]]  # [name, shape] of each array that lies flattened in a row.
+
+
+class Rows(NamedTuple):
+    values: np.ndarray
+    columns: Columns | None  # `None` if the call gives one array.
+    checksum: str  # The batch's.
+
+
+class Job:
+    def __init__(self, op: Callable[..., Any], model: Any, options: dict[str, Any]) -> None:
+        _check(op, options)
+        self.op, self.options = op, dict(options)
+        self._prepared = model if isinstance(model, Prepared) else Prepared(model)
+        self.model = self._prepared.model
+        if "other" in options:
+            self.options["other"] = on_host(options["other"])
+
+    def __call__(self, batch: Batch) -> Rows:
+        result = self.op(self._prepared, *self._data(batch), **self.options)
+        if isinstance(result, np.ndarray):
+            return Rows(result, None, batch.checksum)
+        leaves, structure = nests.flatten(result, None)
+        named = [(path, x) for path, x in zip(structure.paths(), leaves, strict=True) if x is not None]
+        values = np.concatenate([x.reshape(len(x), math.prod(x.shape[1:])) for _, x in named], axis=1)
+        return Rows(values, [[".".join(map(str, path)), list(x.shape[1:])] for path, x in named], batch.checksum)
+
+    def models(self, batch: Batch) -> Models:
+        """Lazy layers make their weights from this batch."""
+        given = {name: self.options.get(name) for name in ("loss", "training", "backend")}
+        with Call(self._prepared, *self._data(batch), **given) as call:
+            return call.models
+
+    def settle(self, models: Models) -> dict[str, Any]:
+        """Fix the selection by name, so that it holds for a copy of the model too. Returns the job's description."""
+        names = None
+        if self.op is not jacobian or self.options.get("params") is not None:
+            names = [models.slots[i].name for i in select_params(models, self.options.get("params")).slots]
+            self.options["params"] = frozenset(names).__contains__
+        self.options["backend"] = models.backend.name
+        own = inspect.signature(self.op).parameters.values()
+        options = {p.name: p.default for p in own if p.kind is p.KEYWORD_ONLY} | {"training": None} | self.options
+        return {
+            "call": self.op.__name__,
+            "backend": models.backend.name,
+            "weights": weights_checksum(models),
+            "params": names,
+            **{name: _describe(options[name]) for name in sorted(options) if name not in _UNDESCRIBED},
+        }
+
+    def signature(self, models: Models) -> str:
+        """The modes and the loss's code: all there is to go by where rows are random and cannot be recomputed."""
+        flags = [flag for flag in nests.flatten(models.modes(), None)[0] if isinstance(flag, bool)]
+        loss = self.options.get("loss")
+        if inspect.isfunction(loss):
+            code = loss.__code__
+            return checksum((flags, code.co_code, code.co_consts, code.co_names, loss.__defaults__))
+        return checksum((flags, loss))
+
+    def _data(self, batch: Batch) -> tuple[Any, ...]:
+        return (batch.inputs,) if self.op is jacobian else (batch.inputs, batch.targets)
+
+
+def weights(models: Models) -> dict[str, Any]:
+    """Name -> native array, for all that a result depends on but random streams."""
+    return {slot.name: x for slot, x in zip(models.slots, models.read(), strict=True) if slot.role != "random"}
+
+
+def weights_checksum(models: Models) -> str:
+    with models.backend.scope(False):
+        return checksum({name: checksum(models.backend.to_numpy(x)) for name, x in weights(models).items()})
+
+
+def tolerance(models: Models) -> float:
+    """How far rounding may move a batch's rows from one device or method to another, relative to their norm."""
+    return 5e-2 if any("float16" in models.backend.dtype(x) for x in weights(models).values()) else 2e-3
+
+
+def _describe(option: Any) -> Any:
+    if isinstance(option, np.generic):
+        return option.item()
+    if isinstance(option, int | str | None):
+        return option
+    return "a function" if callable(option) else checksum(option)
+
+
+def _check(op: Any, options: dict[str, Any]) -> None:
+    if not any(op is call for call in _CALLS):
+        raise ArgumentTypeError(
+            f"map_dataset takes a call with one row for each sample, got {getattr(op, '__name__', op)!r}. Pass "
+            "ug.per_sample_norm, ug.projected_grad, ug.per_sample_grad, ug.grad_gram with other=, "
+            "or for gradients at the inputs ug.jacobian with batched=True."
+        )
+    prepare(op, None, **options)  # Refuses unknown options.
+    if (needed := _CALLS[op]) and not options.get(needed):
+        raise ArgumentError(f"{op.__name__} gives one row for each sample only with {needed}=, and none was given.")
+    if op is projected_grad and "dim" not in options:
+        raise ArgumentTypeError("projected_grad needs dim=, the length of each row, and none was given.")
+    for name in _REFUSED:
+        if options.get(name):
+            raise ArgumentError(f"map_dataset only stores rows, so it cannot honour {name}=True. Leave it out.")

@@ -1,0 +1,154 @@
+"""The Ray engine. The driver reads the batches and writes the rows, so the workers need no shared disk."""
+
+from __future__ import annotations
+
+import os
+import pickle
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any, NamedTuple
+
+import ray
+from ray.util import ActorPool
+
+from unigrad import registry
+from unigrad.arguments.models import Models
+from unigrad.datasets.batches import Batch, on_host
+from unigrad.datasets.cluster import connected
+from unigrad.datasets.job import Job, Rows, tolerance, weights, weights_checksum
+from unigrad.datasets.resume import agree
+from unigrad.errors import ArgumentError, ArgumentTypeError, UnigradError
+
+# A batch that kills its worker four times is not an accident.
+_RAY_OPTIONS = {"num_cpus": 1, "max_restarts": -1, "max_task_retries": 3}
+_BATCHES_PER_WORKER = 2  # One runs while the next is sent.
+_BUILD_IT = "Pass worker_model=, a function that builds the model; it gets this one's weights."
+
+
+class WorkerError(UnigradError, RuntimeError):
+    """Ray gave up on a worker."""
+
+
+class _Parcel(NamedTuple):
+    """All that a worker needs. The model stays pickled until its framework has been loaded."""
+
+    backend: str
+    pickled: bytes  # The call, its options and the model's maker, together so that closures keep their model.
+    weights: dict[str, Any] | None  # For a model that the worker builds.
+    checksum: str
+
+
+class Worker:
+    def __init__(self) -> None:
+        self._job: Job | None = None
+
+    def rows(self, parcel: list[Any], batch: Batch) -> Rows:
+        """The parcel's reference is in a list, so that Ray does not fetch it for every batch."""
+        self._job = self._job or _unpack(ray.get(parcel[0]), batch)
+        return self._job(batch)
+
+
+@contextmanager
+def ray_engine(
+    job: Job, models: Models, first: Batch, workers: int = 2,
+    ray_options: Mapping[str, Any] | None = None, worker_model: Callable[[], Any] | None = None,
+) -> Iterator[Callable[[Iterable[Batch]], Iterator[Rows]]]:  # fmt: skip
+    parcel, options = _pack(job, models, worker_model), _RAY_OPTIONS | dict(ray_options or {})
+    with connected(cpus=max(os.cpu_count() or 1, int(workers * options["num_cpus"]))):
+        reference = [ray.put(parcel)]
+        del parcel
+        actors = [ray.remote(Worker).options(**options).remote() for _ in range(_fitting(workers, options))]
+        pool = ActorPool(actors * _BATCHES_PER_WORKER)
+
+        def engine(batches: Iterable[Batch]) -> Iterator[Rows]:
+            return _in_order(pool, lambda actor, batch: actor.rows.remote(reference, batch), iter(batches))
+
+        try:
+            if worker_model:
+                _check_built(job, first, next(engine([first])), tolerance(models))
+            yield engine
+        finally:
+            for actor in actors:
+                ray.kill(actor)
+
+
+def _in_order(pool: Any, submit: Callable[[Any, Batch], Any], batches: Iterator[Batch]) -> Iterator[Rows]:
+    """`ActorPool.map` would read all the batches at once."""
+    failure = None
+    while True:
+        while pool.has_free() and failure is None:
+            try:
+                pool.submit(submit, next(batches))
+            except StopIteration:
+                break
+            except Exception as error:
+                failure = error  # The batches before it are worth finishing.
+        if not pool.has_next():
+            break
+        try:
+            rows = pool.get_next()
+        except ray.exceptions.RayTaskError as error:
+            raise error.cause from error
+        except ray.exceptions.RayError as error:
+            raise WorkerError(
+                f"Ray gave up on a worker: {error}\nIf it ran out of memory, use fewer workers or a smaller chunk_size."
+            ) from error
+        yield rows
+    if failure is not None:
+        raise failure
+
+
+def _fitting(workers: int, options: Mapping[str, Any]) -> int:
+    """An actor that does not fit would wait for ever."""
+    needs = {"CPU": options["num_cpus"], "GPU": options.get("num_gpus"), "memory": options.get("memory")}
+    available = ray.cluster_resources()
+    for resource, need in (needs | (options.get("resources") or {})).items():
+        if need and not (workers := min(workers, int(available.get(resource, 0) / need))):
+            raise ArgumentError(
+                f"Each worker asks for {need} {resource}, but the Ray cluster has {available.get(resource, 0):g}. "
+                "Change ray_options, or add nodes first."
+            )
+    return workers
+
+
+def _pack(job: Job, models: Models, worker_model: Callable[[], Any] | None) -> _Parcel:
+    try:
+        pickled = ray.cloudpickle.dumps((job.op, job.options, worker_model or job.model))
+    except Exception as error:
+        raise ArgumentTypeError(
+            f"Ray's workers need the model and the loss pickled, but that fails: {error!r:.300}. {_BUILD_IT}"
+        ) from error
+    values = on_host(weights(models)) if worker_model else None
+    return _Parcel(models.backend.name, pickled, values, weights_checksum(models))
+
+
+def _unpack(parcel: _Parcel, batch: Batch) -> Job:
+    backend = registry.get(parcel.backend)
+    try:
+        op, options, model = pickle.loads(parcel.pickled)
+    except Exception as error:
+        raise ArgumentTypeError(
+            f"Ray's workers must unpickle the model and the loss, but that fails: {error!r:.300}. {_BUILD_IT}"
+        ) from error
+    if parcel.weights is not None:
+        models = Job(op, model(), options).models(batch)
+        own = weights(models)
+        shapes = {name: backend.shape(x) for name, x in own.items()}
+        if differing := shapes.items() ^ {name: x.shape for name, x in parcel.weights.items()}.items():
+            raise ArgumentError(f"worker_model must build the same model, but only one of them has {min(differing)}.")
+        with backend.scope(False):
+            values = {name: backend.from_numpy(parcel.weights[name], backend.dtype(x), x) for name, x in own.items()}
+            model = models.write({models.positions[name]: value for name, value in values.items()})
+    job = Job(op, model, options)
+    if weights_checksum(job.models(batch)) != parcel.checksum:
+        raise ArgumentError(f"A worker's model must have the same weights and dtypes, but it has not. {_BUILD_IT}")
+    return job
+
+
+def _check_built(job: Job, batch: Batch, theirs: Rows, tolerance: float) -> None:
+    own = job(batch).values
+    if not agree(own, theirs.values, tolerance) and agree(own, job(batch).values, tolerance):
+        raise ArgumentError(
+            "worker_model must build the same model, but the first batch comes out differently on it. "
+            "Give it the same layers and mode, and use a loss that does not close over the model."
+        )
