@@ -1,0 +1,98 @@
+"""A forward pass on MXNet, seen from inside: the tape lists every operator."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+from unigrad.contract.backend import Arrays
+from unigrad.contract.inspector import Inspector
+from unigrad.diagnosis.flow import FLAT, PICKS, TO_INTEGER, Flow
+from unigrad.diagnosis.inspectors import patched
+from unigrad.porting.form import Layer
+from unigrad_mxnet import intercept, operators, private, repairs
+from unigrad_mxnet.describe import CONVOLUTIONS, describe, nn
+from unigrad_mxnet.private import NDArray, mx
+from unigrad_mxnet.tape import Attrs, current, session, standing_in
+
+
+class MXNetInspector(Inspector):
+    libraries = ("mxnet",)
+
+    def describe(self, layer: Any, nest: Any) -> list[Layer]:
+        return describe(layer)
+
+    def fused_activation(self, layer: Any) -> tuple[Any, str] | None:
+        fuses = isinstance(layer, (nn.Dense, *CONVOLUTIONS)) and layer.act is not None
+        return (layer.act, "forward") if fuses else None
+
+    def stop_gradient(self, array: Any) -> Any:
+        return operators.cut(array)
+
+    def aliases(self, array: Any) -> list[Any]:
+        return current([array])
+
+    @contextmanager
+    def following(self, flow: Flow) -> Iterator[None]:
+        follower = _Follower(flow)
+        with intercept.tracing(), ExitStack() as stack:
+            for patch in follower.patches():
+                stack.enter_context(patched(*patch))
+            yield
+
+    @contextmanager
+    def substituting(self, variables: Arrays, values: Arrays) -> Iterator[Arrays]:
+        with standing_in(variables, values):
+            yield variables
+
+
+class _Follower:
+    def __init__(self, flow: Flow) -> None:
+        self._flow = flow
+
+    def patches(self) -> list[tuple[Any, str, Any]]:
+        flow, asnumpy, pause, custom = self._flow, NDArray.asnumpy, mx.autograd.pause, mx.autograd.Function.__call__
+
+        def read(array: Any) -> Any:
+            flow.cuts_by(".asscalar()" if flow.called() == "asscalar" else "NumPy", current([array]), leaves=True)
+            return asnumpy(array)
+
+        def pausing(*args: Any, **kwargs: Any) -> Any:
+            flow.pauses("autograd.pause")
+            return pause(*args, **kwargs)
+
+        def call(function: Any, *inputs: Any) -> Any:
+            with flow.unseen():  # It pauses recording, and cuts nothing.
+                result = custom(function, *inputs)
+            flow.passes(current(inputs), result if isinstance(result, list | tuple) else [result])
+            return result
+
+        return [
+            (session.tape, "add", self._add),
+            private.operator_patch(operators.in_call, self._run),
+            (NDArray, "asnumpy", read),
+            (mx.autograd, "pause", pausing),
+            (mx.autograd.Function, "__call__", call),
+        ]
+
+    def _run(self, name: str, inputs: Sequence[Any], attrs: Attrs, out: Any = None) -> Arrays:
+        flow, given = self._flow, current(inputs)
+        with flow.unseen():  # A repair may turn the operator into others.
+            outputs = repairs.run(name, inputs, attrs, out)
+        self._note(name, given, outputs, mx.autograd.is_recording())
+        return outputs
+
+    def _add(self, name: str, inputs: Sequence[Any], attrs: Attrs, outputs: Arrays, recorded: bool) -> None:
+        self._note("detach" if name == "BlockGrad" else name, current(inputs), outputs, recorded)
+
+    def _note(self, name: str, inputs: Arrays, outputs: Arrays, recorded: bool) -> None:
+        flow = self._flow
+        if name in ("detach", "BlockGrad", *FLAT, *PICKS):
+            flow.cuts_by("stop_gradient" if name == "BlockGrad" else name, inputs, outputs)
+        elif name in ("Cast", "_copyto") and not operators.is_float(outputs[0]):
+            flow.cuts_by(TO_INTEGER, inputs, outputs)
+        elif name in (*repairs.PREDICATES, "ones_like", "zeros_like", "shape_array", "size_array"):
+            return
+        elif recorded:
+            flow.passes(inputs, outputs)
+        else:
+            flow.unrecorded("autograd.pause", inputs, outputs)

@@ -1,0 +1,91 @@
+"""A forward pass on TensorFlow, seen from inside. Its layers are Keras's: see `keras/describe.py`."""
+
+import functools
+from collections.abc import Hashable, Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import tensorflow as tf
+
+from unigrad.contract.backend import Arrays
+from unigrad.contract.inspector import Inspector
+from unigrad.diagnosis.flow import FLAT, PICKS, TO_INTEGER, Flow
+from unigrad.diagnosis.inspectors import patched
+from unigrad_tensorflow import private
+
+_LEAVING = {"numpy": "NumPy", "__array__": "NumPy", "__float__": "float()"}
+
+
+class TensorFlowInspector(Inspector):
+    libraries = ("tensorflow", "keras")
+
+    @contextmanager
+    def eagerly(self) -> Iterator[None]:
+        before = tf.config.functions_run_eagerly()
+        tf.config.run_functions_eagerly(True)
+        try:
+            yield
+        finally:
+            tf.config.run_functions_eagerly(before)
+
+    def level(self) -> Hashable:
+        return tf.executing_eagerly()
+
+    def stop_gradient(self, array: Any) -> Any:
+        return tf.stop_gradient(array)
+
+    def aliases(self, array: Any) -> list[Any]:
+        return [array, array.handle] if isinstance(array, tf.Variable) else [array]
+
+    @contextmanager
+    def following(self, flow: Flow) -> Iterator[None]:
+        tensor = type(tf.constant(0))
+        with ExitStack() as stack:
+            stack.enter_context(private.on_each_operation(functools.partial(_note, flow)))
+            for method, by in _LEAVING.items():
+                stack.enter_context(patched(tensor, method, _leaving(flow, by, getattr(tensor, method))))
+            stack.enter_context(patched(tensor, private.EAGER_COPY, _copying(flow, getattr(tensor, private.EAGER_COPY))))
+            yield
+
+    @contextmanager
+    def substituting(self, variables: Arrays, values: Arrays) -> Iterator[Arrays]:
+        """A variable has no stand-in that a closure would find, so it holds the value for a while."""
+        with ExitStack() as stack:
+            for variable, value in zip(variables, values, strict=True):
+                if isinstance(variable, tf.Variable):
+                    stack.callback(variable.assign, tf.identity(variable))
+                    variable.assign(value)
+            yield [old if isinstance(old, tf.Variable) else new for old, new in zip(variables, values, strict=True)]
+
+
+def _note(flow: Flow, kind: Any, inputs: Any, attrs: Any, outputs: Any, **names: Any) -> None:
+    name = tf.compat.as_str(kind).lower()
+    floating = [y for y in outputs if y.dtype.is_floating or y.dtype.is_complex or y.dtype == tf.variant]
+    if name in (*FLAT, *PICKS):
+        flow.cuts_by(name, inputs, outputs)
+    elif name == "cast" and outputs[0].dtype.is_integer:
+        flow.cuts_by(TO_INTEGER, inputs, outputs)
+    elif name == "stopgradient" or (name == "identity" and not private.recording()):
+        flow.cuts_by("stop_gradient", inputs, outputs)
+    elif not name.endswith("like"):
+        flow.passes(inputs, floating)
+
+
+def _copying(flow: Flow, native: Any) -> Any:
+    """Eagerly, `identity` is a copy and no operation, and `stop_gradient` is that copy off the tape."""
+
+    def copy(tensor: Any, *args: Any, **kwargs: Any) -> Any:
+        result = native(tensor, *args, **kwargs)
+        _note(flow, "identity", [tensor], (), [result])
+        return result
+
+    return copy
+
+
+def _leaving(flow: Flow, by: str, native: Any) -> Any:
+    def read(tensor: Any, *args: Any, **kwargs: Any) -> Any:
+        flow.cuts_by(by, [tensor], leaves=True)
+        with flow.unseen():
+            return native(tensor, *args, **kwargs)
+
+    return read

@@ -1,0 +1,97 @@
+"""Keras layers in the neutral form, on whichever backend Keras runs."""
+
+import dataclasses
+from typing import Any
+
+import keras
+import numpy as np
+from keras import layers
+
+from unigrad.contract.inspector import Describer
+from unigrad.porting import form
+from unigrad.porting.form import Layer, Piece
+
+_PLAIN = (layers.Conv1D, layers.Conv2D, layers.Conv3D)
+_TRANSPOSED = (layers.Conv1DTranspose, layers.Conv2DTranspose, layers.Conv3DTranspose)
+_DEPTHWISE = (layers.DepthwiseConv1D, layers.DepthwiseConv2D)
+_SEPARABLE = (layers.SeparableConv1D, layers.SeparableConv2D)
+_CONVOLUTIONS = (*_PLAIN, *_TRANSPOSED, *_DEPTHWISE, *_SEPARABLE)
+
+
+class KerasDescriber(Describer):
+    def describe(self, layer: Any, nest: Any) -> list[Layer]:
+        def own(name: str) -> Any:
+            return getattr(layer, name, None) if layer.built else None
+
+        if isinstance(layer, layers.Dense):
+            return [form.dense(Piece(own("kernel")), own("bias"))]
+        if isinstance(layer, layers.EinsumDense):
+            return _einsum(layer.equation, own("kernel"), own("bias"))
+        if isinstance(layer, _SEPARABLE):
+            return [
+                _convolution(layer, Piece(own("depthwise_kernel"), _depthwise), None, part="depthwise", output=None),
+                _convolution(layer, Piece(own("pointwise_kernel")), own("bias"), part="pointwise", input=None),
+            ]
+        if isinstance(layer, _CONVOLUTIONS):
+            weight = Piece(own("kernel"), _depthwise if isinstance(layer, _DEPTHWISE) else form.same)
+            return [_convolution(layer, weight, own("bias"), transposed=isinstance(layer, _TRANSPOSED))]
+        if isinstance(layer, layers.Embedding):
+            return [form.embedding(own("embeddings"))]
+        if isinstance(layer, layers.BatchNormalization):
+            tensors = map(own, ("gamma", "beta", "moving_mean", "moving_variance"))
+            return [form.normalisation("batch", layer.epsilon, *tensors)]
+        if isinstance(layer, layers.LayerNormalization | layers.GroupNormalization):
+            kind = "layer" if isinstance(layer, layers.LayerNormalization) else "group"
+            return [form.normalisation(kind, layer.epsilon, own("gamma"), own("beta"))]
+        if isinstance(layer, layers.RMSNormalization):
+            return [form.normalisation("rms", layer.epsilon, own("scale"), None)]
+        if isinstance(layer, layers.RNN):
+            shown = None if layer.go_backwards else form.same
+            return [dataclasses.replace(cell, input=shown, output=shown) for cell in _cell(layer.cell)]
+        return _cell(layer)
+
+    def fused_activation(self, layer: Any) -> tuple[Any, str] | None:
+        fuses = isinstance(layer, (layers.Dense, layers.EinsumDense, *_CONVOLUTIONS))
+        return (layer, "activation") if fuses and layer.activation not in (None, keras.activations.linear) else None
+
+    def input_shape(self, model: Any) -> tuple[int | None, ...] | None:
+        shape = getattr(model, "input_shape", None) or (model.get_build_config() or {}).get("input_shape")
+        return tuple(shape) if shape and all(isinstance(size, int | None) for size in shape) else None
+
+
+def _depthwise(kernel: np.ndarray) -> np.ndarray:
+    return kernel.reshape(*kernel.shape[:-2], 1, -1)
+
+
+def _convolution(layer: Any, weight: Piece, bias: Any, **details: Any) -> Layer:
+    window = {"stride": layer.strides, "dilation": layer.dilation_rate, "padding": layer.padding}
+    last, groups = layer.data_format == "channels_last", getattr(layer, "groups", 1)
+    if weight.view is _depthwise and weight.source is not None:
+        groups = weight.source.shape[-2]
+    return form.convolution(weight, bias, len(layer.kernel_size), last, groups=groups, **window, **details)
+
+
+def _einsum(equation: str, kernel: Any, bias: Any) -> list[Layer]:
+    """Dense, if the kernel has the input's last axes and then the output's."""
+    given, axes, result = equation.replace("->", ",").split(",")
+    taken = sum(axis in given for axis in axes)
+    if not (taken and given.endswith(axes[:taken]) and result == given[:-taken] + axes[taken:]):
+        return []
+    views = {"input": form.merged(taken), "output": form.merged(len(axes) - taken)}
+    return [form.dense(Piece(kernel, form.matrix(taken)), bias, **views)]
+
+
+def _cell(cell: Any) -> list[Layer]:
+    kinds = {layers.LSTMCell: ("lstm", "ifgo"), layers.GRUCell: ("gru", "zrn"), layers.SimpleRNNCell: ("rnn", "h")}
+    kind, order = next((found for base, found in kinds.items() if isinstance(cell, base)), ("", ""))
+    if not kind or not cell.built:
+        return []
+    weights = form.gates(order, cell.kernel), form.gates(order, cell.recurrent_kernel)
+    if kind == "gru" and cell.reset_after:
+        biases = form.gates(order, cell.bias, lambda bias: bias[0]), form.gates(order, cell.bias, lambda bias: bias[1])
+    else:
+        kind, biases = "gru with the reset gate first" if kind == "gru" else kind, (form.gates(order, cell.bias), {})
+    return [form.recurrent(kind, *weights, *biases, input=None, output=None)]
+
+
+describer = KerasDescriber()

@@ -1,0 +1,85 @@
+"""A forward pass on PyTorch, seen from inside."""
+
+import inspect
+from collections.abc import Hashable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import optree
+import torch
+from torch.overrides import TorchFunctionMode
+
+from unigrad.contract.backend import Arrays
+from unigrad.contract.inspector import Inspector
+from unigrad.diagnosis.flow import FLAT, PICKS, TO_INTEGER, Flow
+from unigrad.porting.form import Layer
+from unigrad_torch import private
+from unigrad_torch.autograd import Substitution
+from unigrad_torch.describe import describe
+
+_LEAVING = {"item": ".item()", "tolist": ".tolist()", "float": "float()", "numpy": "NumPy", "array": "NumPy"}
+_STOPS = {"detach": "detach", "data": ".data", "tensor": "torch.tensor()", **{name: name for name in (*FLAT, *PICKS)}}
+_CASTS = ("long", "int", "short", "byte", "to", "type")
+_APPLY = torch.autograd.Function.apply.__func__.__code__
+
+
+class TorchInspector(Inspector):
+    libraries = ("torch", "keras")
+
+    def describe(self, layer: Any, nest: Any) -> list[Layer]:
+        return describe(layer)
+
+    def level(self) -> Hashable:
+        return private.current_level()
+
+    def stop_gradient(self, array: Any) -> Any:
+        return array.detach()
+
+    def following(self, flow: Flow) -> Any:
+        return _Follower(flow)
+
+    @contextmanager
+    def substituting(self, variables: Arrays, values: Arrays) -> Iterator[Arrays]:
+        with Substitution(variables, values):
+            yield values
+
+
+class _Follower(TorchFunctionMode):
+    def __init__(self, flow: Flow) -> None:
+        super().__init__()
+        self._flow = flow
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        flow, full_name = self._flow, getattr(func, "__name__", "")
+        name = (func.__self__.__name__ if full_name == "__get__" else full_name).strip("_")
+        inputs = _tensors((args, kwargs))
+        if name == "set_grad_enabled" and not args[0]:
+            flow.pauses("no_grad")
+        elif name in _LEAVING and full_name != "float":
+            flow.cuts_by(_LEAVING[name], inputs, leaves=True)
+        result = func(*args, **(kwargs or {}))
+        outputs = inputs[:1] if name == "setitem" else _tensors(result)
+        if not outputs or name.endswith("_like") or name.startswith("new_"):
+            return result
+        floating = [y for y in outputs if y.is_floating_point() or y.is_complex()]
+        if name in _STOPS:
+            flow.cuts_by(_STOPS[name], inputs, outputs)
+        elif not floating and name in _CASTS and outputs[0].dtype is not torch.bool:
+            flow.cuts_by(TO_INTEGER, inputs[:1], outputs)
+        elif torch.is_grad_enabled() or _in_custom_function():
+            flow.passes(inputs, floating)
+        else:
+            flow.unrecorded("inference_mode" if torch.is_inference_mode_enabled() else "no_grad", inputs, floating)
+        return result
+
+
+def _tensors(nest: Any) -> Arrays:
+    return [leaf for leaf in optree.tree_leaves(nest) if isinstance(leaf, torch.Tensor)]
+
+
+def _in_custom_function() -> bool:
+    """Its forward method runs without recording, and cuts nothing."""
+    frame = inspect.currentframe()
+    while frame and frame.f_code is not _APPLY:
+        frame = frame.f_back
+    return frame is not None

@@ -1,0 +1,1 @@
+"""The results of `explain`, `check_grad` and `compare`, as text, HTML and JSON."""
