@@ -90,6 +90,10 @@ class Backend(ABC):
     def to_numpy(self, array: Array) -> np.ndarray:
         """It may share memory. bfloat16 becomes float32."""
 
+    def part(self, array: Array, axis: int, start: int, stop: int) -> Array:
+        """A slice of one axis, which may be spread over devices."""
+        return array[(slice(None),) * axis + (slice(start, stop),)]
+
     def is_concrete(self, array: Array) -> bool:
         """Whether the values can be read now: false under `vmap`, `tap`, `compile` and native tracing."""
         return True

@@ -68,9 +68,7 @@ class Batch:
         leaves, stop = self.point.leaves, min(stop, self.size)
         like = leaves[self.split.positions[0]]
         if stop - start < self.size:
-            own = [
-                leaves[i][(slice(None),) * axis + (slice(start, stop),)] for i, axis in zip(*self.split, strict=True)
-            ]
+            own = [self.backend.part(leaves[i], axis, start, stop) for i, axis in zip(*self.split, strict=True)]
             leaves = nests.replaced(leaves, self.split.positions, own)
         indices = np.arange(self._first_index + start, self._first_index + stop, dtype=np.int32)
         like = like if self.backend.is_concrete(like) else None
@@ -109,7 +107,7 @@ def as_stacked(backend: Backend, seen: Seen) -> Seen:
 
 def first_state(backend: Backend, seen: Seen) -> Seen:
     """Of stacked states, the first sample's, so that random streams advance as in one plain call."""
-    return seen._replace(state={i: x[0] for i, x in seen.state.items()})
+    return seen._replace(state={i: backend.part(x, 0, 0, 1)[0] for i, x in seen.state.items()})
 
 
 def joined(backend: Backend, chunks: list[Seen]) -> Seen:

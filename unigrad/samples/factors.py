@@ -181,10 +181,8 @@ def _gram_by_kernels(backend: Backend, left: Factored, a: Outer, right: Factored
     step = max(1, block // (groups * right.samples * math.prod(lengths)))
     for start in range(0, left.samples, step):
         count = min(step, left.samples - start)
-        own = slice(start * lengths[0], (start + count) * lengths[0])
-        kernel = _kernel(
-            backend, a if count == left.samples else Outer(a.rows[:, own], a.columns[:, own], a.one_hot), b
-        )
+        own = (backend.part(x, 1, start * lengths[0], (start + count) * lengths[0]) for x in a[:2])
+        kernel = _kernel(backend, a if count == left.samples else Outer(next(own), next(own), a.one_hot), b)
         if groups * math.prod(lengths) > 1:
             kernel = xp.sum(xp.reshape(kernel, (groups, count, lengths[0], right.samples, lengths[1])), axis=(0, 2, 4))
         rows.append(xp.reshape(kernel, (count, right.samples)))
