@@ -11,7 +11,7 @@ from jax.extend.core import primitives
 
 from unigrad.contract.backend import Array, Arrays, Differentiable, Gradients, Pullback, Watch
 from unigrad.errors import Defeated
-from unigrad_jax import closures, jaxprs, private
+from unigrad_jax import closures, jaxprs, private, sharding
 
 NO_REVERSE_LOOP = "Reverse-mode differentiation does not work for lax.while_loop"
 _STEPS = frozenset({primitives.round_p, primitives.sign_p, primitives.floor_p, primitives.ceil_p})
@@ -32,9 +32,7 @@ def _conjugate(array: Array) -> Array:
 
 
 class JaxPullback(Pullback):
-    def __init__(
-        self, fn: Differentiable, primals: Arrays, variables: Arrays, watching: bool = False
-    ) -> None:
+    def __init__(self, fn: Differentiable, primals: Arrays, variables: Arrays, watching: bool = False) -> None:
         self._fn, self._primals, self._variables, self._watching = (
             fn,
             list(primals),
@@ -74,9 +72,7 @@ class JaxPullback(Pullback):
             with jax.disable_jit():
                 self._pull = self._record(self._fn)[1]
             primals, variables, _ = self._pull(seeds)
-        gradients = [
-            g if hit else None for g, hit in zip(primals + variables, self.reached(wanted), strict=True)
-        ]
+        gradients = [g if hit else None for g, hit in zip(primals + variables, self.reached(wanted), strict=True)]
         return [None if g is None else _conjugate(g) for g in gradients + self._watcher.collect()]
 
     def pull_many(self, cotangents: Gradients) -> Gradients:
@@ -93,9 +89,7 @@ class JaxPullback(Pullback):
 
 def _seed(cotangent: Array, output: Array) -> Array:
     cotangent = _conjugate(cotangent if cotangent.dtype == output.dtype else cotangent.astype(output.dtype))
-    sharding = jax.typeof(output).sharding
-    # On a mesh with explicit axes the sharding is part of the type, which a cotangent must share.
-    return jax.reshard(cotangent, sharding) if sharding.mesh.explicit_axes else cotangent
+    return sharding.as_typed(cotangent, output)
 
 
 class _Watcher:
@@ -159,10 +153,7 @@ class _ForwardOnly(private.Interceptor):
     """Under `jit`, forward mode through a `custom_vjp` fails only at compilation: too late to take another way."""
 
     def process_primitive(self, primitive: Any, values: Sequence[Any], params: dict[str, Any]) -> Any:
-        if (
-            primitive is primitives.custom_lin_p
-            or primitives.custom_lin_p in jaxprs.contents(params).operations
-        ):
+        if primitive is primitives.custom_lin_p or primitives.custom_lin_p in jaxprs.contents(params).operations:
             raise Defeated("a custom_vjp function has no forward mode")
         return super().process_primitive(primitive, values, params)
 
@@ -177,14 +168,13 @@ def jvp(
     def forward(*moved: Array) -> tuple[Arrays, Arrays]:
         stand_ins = dict(zip(moving, moved, strict=True))
         values = [stand_ins.get(position, array) for position, array in enumerate(inputs)]
-        outputs, aux = _call(
-            fn, values[: len(primals)], variables, values[len(primals) :], lambda array: array
-        )
+        outputs, aux = _call(fn, values[: len(primals)], variables, values[len(primals) :], lambda array: array)
         reached[:] = map(private.has_tangent, outputs)
         return outputs, aux
 
     def push(*directions: Array) -> tuple[Arrays, Arrays, Gradients]:
-        outputs, pushed, aux = jax.jvp(forward, tuple(inputs[i] for i in moving), directions, has_aux=True)
+        at = [inputs[position] for position in moving]
+        outputs, pushed, aux = jax.jvp(forward, at, list(map(sharding.as_typed, directions, at)), has_aux=True)
         return outputs, aux, [tangent if hit else None for tangent, hit in zip(pushed, reached, strict=True)]
 
     run = jax.vmap(push, out_axes=(None, None, 0)) if many else push

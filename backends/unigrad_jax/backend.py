@@ -23,13 +23,16 @@ from unigrad.contract.backend import (
 )
 from unigrad.contract.module import Module
 from unigrad.contract.taps import Tap, Window
-from unigrad_jax import autograd, closures, compiling, kernels, nests, private, tap
+from unigrad_jax import autograd, closures, compiling, kernels, namespace, nests, private, sharding, tap
+
+# The collections of a Linen variables dict that Flax's own layers keep state in.
+_LINEN_STATE = frozenset({"batch_stats", "cache", "intermediates", "perturbations"})
 
 
 class JaxBackend(Backend):
     name = "jax"
     framework = jax
-    xp = jnp
+    xp = namespace.xp
     immutable = True
 
     # Arrays
@@ -44,8 +47,8 @@ class JaxBackend(Backend):
         """`None` where JAX is free to choose: under a transform, and for an array that was never placed."""
         if isinstance(array, jax.core.Tracer) or not array.committed:
             return None
-        if isinstance(sharding := array.sharding, jax.NamedSharding):
-            return jax.NamedSharding(sharding.mesh, jax.P())
+        if isinstance(array.sharding, jax.NamedSharding):
+            return jax.NamedSharding(array.sharding.mesh, jax.P())
         return array.device
 
     def cast(self, array: Array, dtype: str) -> Array:
@@ -61,6 +64,9 @@ class JaxBackend(Backend):
         if jnp.issubdtype(array.dtype, jax.dtypes.prng_key):
             array = jax.random.key_data(array)
         return np.asarray(array, dtype=np.float32 if array.dtype == jnp.bfloat16 else None)
+
+    def part(self, array: Array, axis: int, start: int, stop: int) -> Array:
+        return sharding.gathering(super().part)(array, axis, start, stop)
 
     def is_concrete(self, array: Array) -> bool:
         return not isinstance(array, jax.core.Tracer)
@@ -105,27 +111,25 @@ class JaxBackend(Backend):
 
         return LinenLayers(function)
 
+    def is_frozen(self, array: Array, name: str) -> bool:
+        return not _LINEN_STATE.isdisjoint(name.split(".")[:-1]) and "flax" in sys.modules
+
     # Autograd
 
     def scope(self, double: bool) -> AbstractContextManager[Any]:
         return jax.enable_x64(True) if double else closures.new_call()
+
+    def beside(self, like: Array) -> AbstractContextManager[Any]:
+        return sharding.mesh_of(like)
 
     def transforming(self) -> bool:
         return private.is_transformed()
 
     def translate(self, error: Exception) -> errors.UnigradError | None:
         if isinstance(error, jax.errors.TracerArrayConversionError):
-            return errors.disconnected(
-                "what was asked for", "the function turns a traced array into a NumPy one"
-            )
-        if (
-            type(error) is jax.errors.ConcretizationTypeError
-            and "`float`" in str(error)
-            and not self.transforming()
-        ):
-            return errors.disconnected(
-                "what was asked for", "the function turns a traced array into a Python float"
-            )
+            return errors.disconnected("what was asked for", "the function turns a traced array into a NumPy one")
+        if type(error) is jax.errors.ConcretizationTypeError and "`float`" in str(error) and not self.transforming():
+            return errors.disconnected("what was asked for", "the function turns a traced array into a Python float")
         if isinstance(error, ValueError) and autograd.NO_REVERSE_LOOP in str(error):
             return errors.UnsupportedError(
                 "Reverse mode needs a known number of steps, but under jit or vmap a lax.while_loop has none. "
@@ -149,7 +153,7 @@ class JaxBackend(Backend):
         return autograd.jvp(fn, primals, variables, tangents, many)
 
     def vmap(self, fn: Callable[[Arrays], Arrays], batch: Arrays) -> Arrays:
-        return jax.vmap(fn)(list(batch))
+        return jax.vmap(fn)(sharding.aligned(batch))
 
     def tap(
         self,
@@ -161,7 +165,7 @@ class JaxBackend(Backend):
         graph: bool,
         afford: Callable[[int], None],
     ) -> tuple[list[list[Tap]], Array, Arrays]:
-        return tap.tap(fn, batch, variables, rules, afford)
+        return tap.tap(fn, sharding.aligned(batch), variables, rules, afford)
 
     def compile(self, fn: Stage, arrays: Arrays, variables: Arrays) -> Stage:
         return compiling.Compiled(fn)
@@ -170,6 +174,9 @@ class JaxBackend(Backend):
 
     def log_softmax(self, array: Array) -> Array:
         return jax.nn.log_softmax(array)
+
+    def squared_norms(self, matrix: Array) -> Array:
+        return kernels.squared_norms(matrix)
 
     def outer_product(self, rows: Array, columns: Array) -> Array:
         return kernels.outer_product(rows, columns)

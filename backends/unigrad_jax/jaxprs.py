@@ -56,9 +56,7 @@ def _needed_operands(equation: Any, wanted: list[bool]) -> Iterable[bool]:
         return repeat(True)
     while True:  # A carry that one step needs is wanted of the step before.
         needed = needed_inputs(params["jaxpr"].jaxpr, wanted)
-        carried = [
-            i for i in range(params["num_carry"]) if needed[params["num_consts"] + i] and not wanted[i]
-        ]
+        carried = [i for i in range(params["num_carry"]) if needed[params["num_consts"] + i] and not wanted[i]]
         if not carried:
             return needed
         wanted = [asked or i in carried for i, asked in enumerate(wanted)]

@@ -13,6 +13,7 @@ from unigrad import memory
 from unigrad.contract.backend import Array
 from unigrad.contract.taps import Window
 from unigrad_jax import private
+from unigrad_jax.sharding import gathering
 
 
 def _fills_on_host(shape: tuple[int, ...], *operands: Array) -> bool:
@@ -30,16 +31,19 @@ def _adopt(buffer: np.ndarray, like: Array) -> Array:
     return jax.device_put(buffer, like.sharding if like.committed else None, may_alias=True)
 
 
+@jax.jit
+def squared_norms(matrix: Array) -> Array:
+    return jnp.sum(jnp.real(matrix * jnp.conj(matrix)), axis=1)
+
+
 def outer_product(rows: Array, columns: Array) -> Array:
     shape = (rows.shape[0], rows.shape[2], columns.shape[2])
     if not _fills_on_host(shape, rows, columns):
         return _outer_product(rows, columns)
-    left, right = np.asarray(rows).swapaxes(1, 2), np.asarray(columns)
-    with np.errstate(all="ignore"):
-        multiply = np.multiply if rows.shape[1] == 1 else np.matmul
-        return _adopt(multiply(left, right, out=memory.host_buffer(shape, rows.dtype.name)), rows)
+    return _adopt(memory.outer_product(np.asarray(rows), np.asarray(columns)), rows)
 
 
+@gathering
 @jax.jit
 def _outer_product(rows: Array, columns: Array) -> Array:
     rows = jnp.matrix_transpose(rows)
@@ -50,20 +54,16 @@ def scatter_rows(indices: Array, rows: Array, size: int) -> Array:
     shape = (rows.shape[0], size, rows.shape[2])
     if not _fills_on_host(shape, rows, indices):
         return _scatter_rows(indices, rows, size)
-    buffer = memory.host_buffer(shape, rows.dtype.name)
-    buffer.fill(0)
-    samples, places, values = np.arange(len(buffer)), np.asarray(indices), np.asarray(rows)
-    with np.errstate(all="ignore"):
-        for step in range(places.shape[1]):  # Within one step no two samples share a row, so none is lost.
-            buffer[samples, places[:, step]] += values[:, step]
-    return _adopt(buffer, rows)
+    return _adopt(memory.scatter_rows(np.asarray(indices), np.asarray(rows), size), rows)
 
 
+@gathering
 @partial(jax.jit, static_argnames="size")
 def _scatter_rows(indices: Array, rows: Array, size: int) -> Array:
     return jax.vmap(lambda i, r: jnp.zeros((size, r.shape[1]), r.dtype).at[i].add(r))(indices, rows)
 
 
+@gathering
 @partial(jax.jit, static_argnames="window")
 def patches(images: Array, window: Window) -> Array:
     """By slices: `lax.conv_general_dilated_patches` is a grouped convolution, which XLA runs slowly on a CPU."""
@@ -75,9 +75,7 @@ def patches(images: Array, window: Window) -> Array:
     views = []
     for offset in itertools.product(*map(range, window.kernel)):
         starts, stops, strides = [0] * images.ndim, list(images.shape), [1] * images.ndim
-        for axis, (k, size, dilation) in enumerate(
-            zip(offset, window.kernel, window.dilation, strict=True), first
-        ):
+        for axis, (k, size, dilation) in enumerate(zip(offset, window.kernel, window.dilation, strict=True), first):
             starts[axis] = k * dilation
             stops[axis] -= (size - 1 - k) * dilation
         strides[space] = window.stride

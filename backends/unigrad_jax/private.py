@@ -5,6 +5,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax._src.core import ShardingTypeError as ShardingTypeError
 from jax._src.interpreters import batching
 from jax.extend import core, linear_util
 from jax.interpreters import ad
@@ -65,13 +66,9 @@ class Interceptor(jax.core.Trace):
         return self.parent_trace.cur_qdd(value)
 
     def process_call(self, primitive: Any, function: Any, values: Any, params: Any) -> Any:
-        return self._leave(
-            self.parent_trace.process_call(primitive, *self._enter([function], values), params)
-        )
+        return self._leave(self.parent_trace.process_call(primitive, *self._enter([function], values), params))
 
-    def process_custom_jvp_call(
-        self, primitive: Any, function: Any, jvp: Any, values: Any, **params: Any
-    ) -> Any:
+    def process_custom_jvp_call(self, primitive: Any, function: Any, jvp: Any, values: Any, **params: Any) -> Any:
         entered = self._enter([function, jvp], values)
         return self._leave(self.parent_trace.process_custom_jvp_call(primitive, *entered, **params))
 
@@ -86,10 +83,7 @@ class Interceptor(jax.core.Trace):
         )
 
     def _enter(self, functions: Sequence[Any], values: Sequence[Any]) -> list[Any]:
-        bodies = [
-            linear_util.wrap_init(self.body(f.call_wrapped, values), debug_info=f.debug_info)
-            for f in functions
-        ]
+        bodies = [linear_util.wrap_init(self.body(f.call_wrapped, values), debug_info=f.debug_info) for f in functions]
         return [*bodies, self.operands(values)]
 
     def _leave(self, results: Sequence[Any]) -> list[Any]:
@@ -133,9 +127,7 @@ def outside_vmap(function: Callable[..., Any], trees: Sequence[Any], base: Any) 
 
     with core.set_current_trace(trace.parent_trace):
         result = outside_vmap(function, jax.tree.map(whole, trees), base)
-    return jax.tree.map(
-        lambda x: batching.BatchTracer(trace, x, 0) if isinstance(x, jax.Array) else x, result
-    )
+    return jax.tree.map(lambda x: batching.BatchTracer(trace, x, 0) if isinstance(x, jax.Array) else x, result)
 
 
 # What NNX keeps on each object beside the user's attributes.

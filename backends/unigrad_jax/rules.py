@@ -70,16 +70,10 @@ def _contraction(equation: Any, operand: int, view: View) -> Describe | None:
     left, right = ([next(letters) for _ in var.aval.shape] for var in equation.invars)
     for i, j in zip((*summed[0], *batched[0]), (*summed[1], *batched[1]), strict=True):
         right[j] = left[i]
-    output = (
-        [left[i] for i in batched[0]]
-        + [x for x in left if x not in right]
-        + [x for x in right if x not in left]
-    )
+    output = [left[i] for i in batched[0]] + [x for x in left if x not in right] + [x for x in right if x not in left]
     labels, weight = (left, right) if operand else (right, left)
     stored = [weight[view.axes.index(axis)] for axis in range(len(weight))]
-    text = contraction_equation(
-        f"{''.join(labels)},{''.join(stored)}->{''.join(output)}", other.shape, view.shape
-    )
+    text = contraction_equation(f"{''.join(labels)},{''.join(stored)}->{''.join(output)}", other.shape, view.shape)
     dtype = view.parameter.dtype
     return None if text is None else lambda a, g: Contraction(a.astype(dtype), g.astype(dtype), text)
 
@@ -128,11 +122,7 @@ def _lookup(equation: Any, operand: int, view: View) -> Describe | None:
     def describe(starts: Array, g: Array) -> Tap:
         starts = starts.astype(jnp.int32) if starts.dtype.itemsize < 4 else starts
         rows = starts[..., numbers.start_index_map.index(0)]
-        g = (
-            _arranged(g, order)
-            .reshape(*g.shape[:2], *rows.shape[1:], *shape[1:])
-            .astype(view.parameter.dtype)
-        )
+        g = _arranged(g, order).reshape(*g.shape[:2], *rows.shape[1:], *shape[1:]).astype(view.parameter.dtype)
         if params["mode"] != lax.GatherScatterMode.CLIP:  # The other modes drop the gradient of a bad index.
             inside = jnp.all((starts >= 0) & (starts <= jnp.asarray(largest, starts.dtype)), axis=-1)
             g = jnp.where(jnp.expand_dims(inside, (1, *range(1 - len(shape), 0))), g, 0)

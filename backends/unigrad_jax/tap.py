@@ -57,9 +57,7 @@ class Program:
         numbers = dict(zip((*jaxpr.constvars, *jaxpr.invars), given, strict=True))
 
         def read(atoms: Any) -> list[int]:
-            return [
-                self._number(atom.val) if isinstance(atom, core.Literal) else numbers[atom] for atom in atoms
-            ]
+            return [self._number(atom.val) if isinstance(atom, core.Literal) else numbers[atom] for atom in atoms]
 
         for equation in jaxpr.eqns:
             inputs = read(equation.invars)
@@ -95,18 +93,14 @@ class Program:
             if site and site.position in self._untapped:
                 operands[site.operand] = lax.stop_gradient(operands[site.operand])
             with equation.ctx.manager:
-                result = equation.primitive.bind(
-                    *operands, **equation.primitive.get_bind_params(equation.params)
-                )
+                result = equation.primitive.bind(*operands, **equation.primitive.get_bind_params(equation.params))
             if site:
                 result = result + zeros[len(others)]
                 others.append(jnp.asarray(operands[1 - site.operand]))
             for i in step.inputs:
                 if last_reader[i] is step:
                     values[i] = None
-            for i, value in zip(
-                step.outputs, result if equation.primitive.multiple_results else [result], strict=True
-            ):
+            for i, value in zip(step.outputs, result if equation.primitive.multiple_results else [result], strict=True):
                 values[i] = value
         return [jnp.asarray(values[i]) for i in self.results], others
 

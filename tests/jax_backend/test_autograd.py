@@ -98,6 +98,11 @@ def test_sharded_inputs_stay_sharded(axis_type):
         ):
             assert [len(shard.data) for shard in pick(found).addressable_shards] == [2, 2]
             np.testing.assert_allclose(pick(found), expected, rtol=1e-5, atol=1e-7)
+    options = {"loss": "cross_entropy", "max_norm": 0.1}
+    expected = ug.clipped_grad(model, rows, labels, **options)["w"]
+    for chunk_size in (None, 2):
+        found = ug.clipped_grad(model, *sharded, chunk_size=chunk_size, **options)["w"]
+        np.testing.assert_allclose(found, expected, rtol=1e-5, atol=1e-7)
 
 
 def test_fresh_lambdas_compile_nothing_new(x, caplog):

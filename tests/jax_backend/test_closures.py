@@ -63,9 +63,7 @@ def test_a_closure_that_jax_cannot_differentiate_is_refused():
         ug.param_grad(line({"w": w}), X, loss=scale)
     decay = jax.jit(lambda: w**2)
     with pytest.raises(ug.UnsupportedError, match="inside scan"):
-        ug.param_grad(
-            line({"w": w}), X, loss=lambda y: lax.scan(lambda c, _: (c + decay(), c), y, length=2)[0]
-        )
+        ug.param_grad(line({"w": w}), X, loss=lambda y: lax.scan(lambda c, _: (c + decay(), c), y, length=2)[0])
 
 
 @pytest.mark.parametrize(("follows", "expected"), [(True, [13, 15, 17]), (False, [13, 7, 7])])

@@ -32,9 +32,7 @@ class Net(nnx.Module):
 class LinenNet(linen.Module):
     @linen.compact
     def __call__(self, x, train=False):
-        x = linen.BatchNorm(momentum=0.5, name="norm")(
-            linen.Dense(3, name="fc")(x), use_running_average=not train
-        )
+        x = linen.BatchNorm(momentum=0.5, name="norm")(linen.Dense(3, name="fc")(x), use_running_average=not train)
         return linen.Dropout(0.5, deterministic=not train)(x)
 
 
@@ -71,9 +69,7 @@ def test_nnx_dropout_draws_for_each_sample_and_each_call(method):
     model = Net()
     model.norm.use_running_average = True
     key = jax.random.key_data(model.drop.rngs.key[...])
-    first, second = (
-        ug.per_sample_grad(model, np.ones((6, 3), "f"), method=method)["norm.bias"] for _ in "12"
-    )
+    first, second = (ug.per_sample_grad(model, np.ones((6, 3), "f"), method=method)["norm.bias"] for _ in "12")
     assert set(first.flat) == {0, 2}
     assert len(np.unique(first, axis=0)) > 1
     assert not np.array_equal(first, second)
@@ -149,7 +145,7 @@ def test_equinox_modes_and_state():
     np.testing.assert_allclose(grads["norm.weight"], 8, rtol=1e-4)
     assert value.output[1].get(norm.batch_counter) == 1
     shared = (X, ug.batch_axis(value.output[1], None))
-    with pytest.raises(ug.UnigradError, match="'norm' is using batch statistics"):
+    with pytest.raises(ug.UnigradError, match="'BatchNorm' is using batch statistics"):
         ug.per_sample_grad(model, shared, **options)
     rows = ug.per_sample_grad(model, shared, training=False, **options)
     np.testing.assert_allclose(rows["norm.bias"], 2 * (X - X.mean(0)) / X.std(0), rtol=1e-3)

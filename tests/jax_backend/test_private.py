@@ -4,6 +4,7 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pytest
 from flax import nnx
 
 from unigrad_jax import jaxprs, private
@@ -69,3 +70,10 @@ def test_equinox_wrappers_hold_the_model_in_known_fields():
         assert any(eqx.tree_equal(getattr(wrapper, field, None), layer) for field in private.EQUINOX_WRAPPED)
     assert private.is_filter_jit(eqx.filter_jit(layer))
     assert not private.is_filter_jit(layer)
+
+
+def test_an_ambiguous_sharding_has_an_error_of_its_own():
+    mesh = jax.make_mesh((2,), ("data",), axis_types=(jax.sharding.AxisType.Explicit,))
+    x = jax.device_put(np.ones(2, np.float32), jax.NamedSharding(mesh, jax.P("data")))
+    with pytest.raises(private.ShardingTypeError):
+        x @ x

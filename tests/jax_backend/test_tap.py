@@ -68,16 +68,12 @@ def test_rule(function, shape, sample, kinds):
     model = ug.Functional(lambda p, x: loss(p["w"], x), {"w": w})
     found = jax.jit(lambda x: ug.per_sample_grad(model, x, method="factored")["w"])(x)
     gradient = jax.jit(jax.grad(loss))
-    np.testing.assert_allclose(
-        found, [gradient(w, row) for row in np.asarray(x)[:, None]], rtol=1e-4, atol=1e-5
-    )
+    np.testing.assert_allclose(found, [gradient(w, row) for row in np.asarray(x)[:, None]], rtol=1e-4, atol=1e-5)
 
 
 def test_mixed_precision_gives_the_parameters_dtype():
     x = np.array([[1, 2], [3, 4]], np.float32)
-    model = ug.Functional(
-        lambda p, x: x.astype("bfloat16") @ p["w"].astype("bfloat16"), {"w": jnp.ones((2, 1))}
-    )
+    model = ug.Functional(lambda p, x: x.astype("bfloat16") @ p["w"].astype("bfloat16"), {"w": jnp.ones((2, 1))})
     found = ug.per_sample_grad(model, jnp.asarray(x), method="factored")["w"]
     assert found.dtype == jnp.float32
     np.testing.assert_array_equal(found[..., 0], x)

@@ -31,10 +31,7 @@ class EquinoxModule(Module):
         ]
 
     def read(self) -> Arrays:
-        return [
-            slot.origin if isinstance(slot.origin, jax.Array) else jnp.asarray(slot.origin)
-            for slot in self.slots
-        ]
+        return [slot.origin if isinstance(slot.origin, jax.Array) else jnp.asarray(slot.origin) for slot in self.slots]
 
     def write(self, values: Mapping[int, Array]) -> Any:
         return self._holding(values, self._leaves)
@@ -115,9 +112,7 @@ def _describe(structure: Any) -> tuple[Mapping[Any, str], set[int]]:
 
 
 def _each_layer(layer: Any, name: str, visit: Callable[[str, Any], None]) -> None:
-    below = jax.tree.leaves_with_path(
-        layer, is_leaf=lambda node: node is not layer and isinstance(node, eqx.Module)
-    )
+    below = jax.tree.leaves_with_path(layer, is_leaf=lambda node: node is not layer and isinstance(node, eqx.Module))
     if not type(layer).__module__.startswith(private.EQUINOX_INTERNALS):
         visit(name, layer)
     for path, child in below:

@@ -26,9 +26,7 @@ class Watcher:
         self._trace = private.current_trace()
         self._depth = len(_watchers.get())
 
-    def call(
-        self, name: str, layer: Any, method: Callable[..., Any], args: Any, kwargs: dict[str, Any]
-    ) -> Any:
+    def call(self, name: str, layer: Any, method: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
         if self._run.sample is not None and self._mixes_samples(layer, args, kwargs):
             raise errors.batch_statistics(name or type(layer).__name__)
         output = method(*args, **kwargs)
@@ -54,9 +52,7 @@ class Watcher:
     def active(self) -> Iterator[None]:
         with ExitStack() as stack:
             stack.enter_context(closures.holding(_watchers, (*_watchers.get(), self)))
-            if (
-                self._run.on_layer
-            ):  # An activation cannot leave a jitted function, and a cached one runs no hook.
+            if self._run.on_layer:  # An activation cannot leave a jitted function, and a cached one runs no hook.
                 stack.enter_context(jax.disable_jit())
             yield
 

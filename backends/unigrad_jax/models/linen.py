@@ -73,9 +73,7 @@ def _in_mode(context: Any, args: Any, kwargs: dict[str, Any], training: bool | N
         if isinstance(vars(layer).get(switch), bool):
             fields[switch] = vars(layer)[switch]
             vars(layer)[switch] = in_training == training
-        if switch in call.signature.parameters and (
-            switch not in fields or call.arguments.get(switch) is not None
-        ):
+        if switch in call.signature.parameters and (switch not in fields or call.arguments.get(switch) is not None):
             call.arguments[switch] = in_training == training
     try:
         yield call.args, call.kwargs

@@ -80,9 +80,7 @@ class NnxModule(Module):
 
     def modes(self) -> Hashable:
         attributes = map(vars, (self._model, *self._layers.values()) if self._branches else ())
-        flags = tuple(
-            flag for own in attributes for mode in _MODES if isinstance(flag := own.get(mode), bool)
-        )
+        flags = tuple(flag for own in attributes for mode in _MODES if isinstance(flag := own.get(mode), bool))
         return flags, self._is_intact()
 
     def _is_intact(self) -> bool:
@@ -101,9 +99,7 @@ class NnxModule(Module):
     def running(self, arrays: Arrays, run: Run) -> Iterator[Running]:
         given = [closures.distinct(array) for array in arrays]
         keys = [
-            i
-            for i, slot in enumerate(self.slots)
-            if run.sample is not None and isinstance(slot.origin, nnx.RngKey)
+            i for i, slot in enumerate(self.slots) if run.sample is not None and isinstance(slot.origin, nnx.RngKey)
         ]
         for position in keys:
             given[position] = _fold_in(given[position], run.sample[0])  # type: ignore[index]
@@ -113,13 +109,9 @@ class NnxModule(Module):
             model.train() if run.training else model.eval()
         watcher = Watcher(run, _mixes_samples)
         if run.on_layer or run.sample is not None:
-            first_names = {
-                id(layer): name for name, layer in reversed([("", self._model), *self._layers.items()])
-            }
+            first_names = {id(layer): name for name, layer in reversed([("", self._model), *self._layers.items()])}
             for key, name in first_names.items():
-                if isinstance(copies[key], nnx.BatchNorm) or (
-                    run.on_layer and name and callable(copies[key])
-                ):
+                if isinstance(copies[key], nnx.BatchNorm) or (run.on_layer and name and callable(copies[key])):
                     watcher.attach(name, copies[key])
 
         def state() -> dict[int, Array]:
@@ -127,11 +119,7 @@ class NnxModule(Module):
             for position, (slot, (owner, key)) in enumerate(zip(self.slots, self._owners, strict=True)):
                 if slot.role != "weight" and position not in keys:
                     is_variable = isinstance(slot.origin, nnx.Variable)
-                    value = (
-                        copies[id(slot.origin)].get_raw_value()
-                        if is_variable
-                        else vars(copies[id(owner)])[key]
-                    )
+                    value = copies[id(slot.origin)].get_raw_value() if is_variable else vars(copies[id(owner)])[key]
                     if value is not given[position] and isinstance(value, jax.Array):
                         changed[position] = value
             return changed
