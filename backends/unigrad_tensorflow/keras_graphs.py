@@ -8,8 +8,11 @@ from typing import Any
 import keras
 import tensorflow as tf
 
+from unigrad.errors import Defeated
 from unigrad_tensorflow import uses
 from unigrad_tensorflow.keras import private
+
+MAX_UNROLLED = 128  # Tracing takes time in proportion.
 
 _thread = threading.local()
 
@@ -24,11 +27,14 @@ def in_the_open() -> Iterator[None]:
 
 
 def _rnn(native: Any) -> Any:
-    """The vectoriser fails on the gradient of a loop that overwrites one output. The layer ignores the others."""
+    """The vectoriser fails on the gradient of Keras's loop. Unrolled, each step has taps of its own too."""
 
     def rnn(*args: Any, **options: Any) -> Any:
         if getattr(_thread, "vectorising", False):
-            options["return_all_outputs"] = True
+            steps = options.get("input_length")
+            if not isinstance(steps, int) or steps > MAX_UNROLLED:
+                raise Defeated(f"a recurrent layer is unrolled for at most {MAX_UNROLLED} steps, and has {steps}")
+            options["unroll"] = True
         return native(*args, **options)
 
     return rnn

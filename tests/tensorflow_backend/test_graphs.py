@@ -169,6 +169,22 @@ def test_a_keras_model_with_a_function_inside(prepared):
     assert_allclose(model.norm.moving_mean.numpy(), X.mean(0) * 3 / 4)
 
 
+@pytest.mark.parametrize("sequences", [False, True])
+def test_an_unrolled_recurrence_keeps_its_mask(sequences):
+    recurrent = keras.layers.SimpleRNN(2, return_sequences=sequences, go_backwards=sequences)
+    model = keras.Sequential([keras.layers.Embedding(3, 2, mask_zero=True), recurrent])
+    ids = np.int32([[1, 2, 0], [0, 1, 0], [2, 0, 1], [0, 0, 0]])
+    fast, slow = (ug.per_sample_grad(model, ids, method=method).flatten() for method in ("factored", "loop"))
+    assert_allclose(fast, slow, atol=1e-5)
+
+
+def test_mixed_precision():
+    model = keras.Sequential([keras.Input((2,)), keras.layers.Dense(1, dtype="mixed_bfloat16")])
+    rows = ug.per_sample_grad(model, tf.constant(X), method="factored")["0.kernel"]
+    assert rows.dtype == tf.float32
+    assert_allclose(rows[..., 0], X)
+
+
 def test_native_tapes_keep_tensorflows_rules():
     x = tf.constant([0.3])
     assert_allclose(ug.input_grad(tf.round, x), 0)
