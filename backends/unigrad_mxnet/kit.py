@@ -286,7 +286,7 @@ class MXNetKit(Kit):
     def history(self, array: Any) -> Any:
         return array.grad is not None
 
-    def build(self, net: Net, weights: Weights, example: tuple[Any, ...], dtype: str, training: bool) -> Any:
+    def build(self, net: Net, weights: Weights, example: tuple[Any, ...], dtype: str) -> Any:
         model = Model(net, weights, self.context, dtype)
         if self.flavour in _HYBRIDIZE:
             model.hybridize(**_HYBRIDIZE[self.flavour])

@@ -212,6 +212,7 @@ class TensorFlowKit(Kit):
         "tape_in_function": lambda function: tf.function(_tape(function)),
     }
     lazy_dense = keras.layers.Dense
+    quick_stride = 2
     ops = OPS
 
     @staticmethod
@@ -236,7 +237,7 @@ class TensorFlowKit(Kit):
     def describe(self, array: Any) -> tuple[str, str] | None:
         return (array.dtype.name, _short_name(array.device)) if isinstance(array, tf.Tensor) else None
 
-    def build(self, net: Net, weights: Weights, example: tuple[Any, ...], dtype: str, training: bool) -> Any:
+    def build(self, net: Net, weights: Weights, example: tuple[Any, ...], dtype: str) -> Any:
         if keras.backend.backend() != "tensorflow":
             raise RuntimeError(f"Keras is running on {keras.backend.backend()}. Set KERAS_BACKEND=tensorflow.")
         with tf.device(self.device):

@@ -241,7 +241,7 @@ class TorchKit(Kit):
     def history(self, array: Any) -> Any:
         return array.requires_grad and (id(array.grad_fn), array.is_leaf and array.grad is None)
 
-    def build(self, net: Net, weights: Weights, example: tuple[Any, ...], dtype: str, training: bool) -> Any:
+    def build(self, net: Net, weights: Weights, example: tuple[Any, ...], dtype: str) -> Any:
         model = Model(net, weights).to(self.place, getattr(torch, dtype)).eval()
         for parameter in list(model.parameters())[:1]:
             parameter.grad = torch.full_like(parameter, 7)  # as if a backward pass had run

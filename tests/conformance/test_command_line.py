@@ -10,7 +10,7 @@ import unigrad as ug
 from unigrad import registry
 from unigrad.cli import app
 
-ONE = ["--only", "call/mlp/input_grad@"]
+ONE = ["--full", "--only", "call/mlp/input_grad@"]
 
 
 def invoke(*arguments):

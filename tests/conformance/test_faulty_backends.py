@@ -95,7 +95,7 @@ def test_a_faulty_torch_backend_fails(fault, monkeypatch):
 
 def test_a_slightly_wrong_value_fails_on_each_backend(backend, monkeypatch):
     releasing(lambda array: array * 1.001)(registry.get(backend), monkeypatch)
-    results = list(run(backend, only=["call/mlp/input_grad@", "call/mlp/per_sample_grad@"]))
+    results = list(run(backend, full=True, only=["call/mlp/input_grad@", "call/mlp/per_sample_grad@"]))
     assert [result.detail.split(":")[0] for result in results] == ["Mismatch"] * 2
 
 

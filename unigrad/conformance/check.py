@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Container, Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
+from itertools import groupby
 from typing import Any
 
 from .calls import CALLS, run_call
@@ -36,6 +37,17 @@ class Check:
 SOURCES: list[Callable[[type[Kit]], Iterable[Check]]] = []
 
 
+def declared(kit: type[Kit]) -> Iterator[Check]:
+    """Every check of this kit. With a stride, neighbouring cases keep different calls in the quick run."""
+    listed = (check for source in SOURCES for check in source(kit))
+    for turn, (_, group) in enumerate(groupby(listed, lambda check: (check.group, check.case))):
+        members = list(group)
+        quick = [check for check in members if check.quick]
+        stride = min(kit.quick_stride, len(quick)) or 1
+        kept = {check.id for check in quick[turn % stride :: stride]}
+        yield from (replace(check, quick=check.id in kept) for check in members)
+
+
 def plainest(kit: type[Kit]) -> Iterable[str]:
     return kit.flavours[:1]
 
@@ -46,6 +58,10 @@ def every(kit: type[Kit]) -> Iterable[str]:
 
 def mutable(kit: type[Kit]) -> Iterable[str]:
     return [flavour for flavour in kit.flavours if flavour not in kit.immutable]
+
+
+def callable_models(kit: type[Kit]) -> Iterable[str]:
+    return [flavour for flavour in kit.flavours if flavour not in kit.functional]
 
 
 def untraced(kit: type[Kit]) -> Iterable[str]:
@@ -67,8 +83,6 @@ def cases(group: str, members: Iterable[Case], calls: str, quick: str, flavours:
             turn = names[index % len(names)] if names else None
             for flavour in names:
                 for call in calls.split():
-                    if call in ("layer_grad", "jacobian.output") and flavour in kit.layerless:
-                        continue
                     run = partial(run_call, case=case, call=CALLS[call])
                     for prepared in (False, True):
                         is_quick = flavour == turn and call + "+prepared" * prepared in kept

@@ -18,7 +18,9 @@ class Gap:
     reason: str
 
 
-GAPS: list[Gap] = []
+GAPS = [
+    Gap("torch", r"^layer/(lstm|gru).*\.vmap", "`vmap` has no batching rule for `aten::lstm` and `aten::gru`"),
+]
 
 # The gradient where there is none: unigrad returns the framework's own choice.
 KINKS: dict[str, dict[str, list[float]]] = {

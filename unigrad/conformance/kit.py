@@ -24,10 +24,8 @@ class Kit(ABC):
     wrappers: ClassVar[tuple[str, ...]] = ()
     #: Flavours whose models hold no mutable state.
     immutable: ClassVar[tuple[str, ...]] = ()
-    #: Flavours whose mode is fixed when they are built, so that `training=` is not passed.
-    modeless: ClassVar[tuple[str, ...]] = ()
-    #: Flavours that have no layers for `layer_grad` and `output=` to name.
-    layerless: ClassVar[tuple[str, ...]] = ()
+    #: Flavours whose model is a `ug.Functional`.
+    functional: ClassVar[tuple[str, ...]] = ()
     #: Flavours that fix Python state when they are traced.
     traced: ClassVar[tuple[str, ...]] = ()
     #: Floating and complex dtypes beyond float32 and float64.
@@ -46,6 +44,8 @@ class Kit(ABC):
     freeze: ClassVar[Callable[..., None] | None] = None
     #: Whether Keras can run on this framework as a guest, under the same name.
     hosts_keras: ClassVar[bool] = False
+    #: The quick run keeps one in so many of a case's quick checks, for frameworks that compile slowly.
+    quick_stride: ClassVar[int] = 1
     scalar_shape: ClassVar[tuple[int, ...]] = ()
 
     #: The operators of `reference.OPS`, `without_grad(function, x)` and `argmax` (as floats).
@@ -78,8 +78,8 @@ class Kit(ABC):
         """The dtype and device of a dense native array; None for anything else."""
 
     @abstractmethod
-    def build(self, net: Net, weights: Weights, example: tuple[Any, ...], dtype: str, training: bool) -> Any:
-        """The native model, in inference mode. `training` is for flavours that cannot switch later."""
+    def build(self, net: Net, weights: Weights, example: tuple[Any, ...], dtype: str) -> Any:
+        """The native model, in inference mode."""
 
     @abstractmethod
     def state(self, model: Any) -> dict[str, Any]:

@@ -12,7 +12,7 @@ import unigrad as ug
 from unigrad import registry
 
 from . import cases  # noqa: F401  (importing it declares the checks)
-from .check import SOURCES, Check
+from .check import Check, declared
 from .gaps import find_gap
 from .kit import Kit
 from .trial import Trial
@@ -39,8 +39,7 @@ def checks(kit: type[Kit], full: bool = False, only: Sequence[str] = ()) -> list
     """The quick checks or all. Each of `only` is a glob for the start of an id; one must match."""
     return [
         check
-        for source in SOURCES
-        for check in source(kit)
+        for check in declared(kit)
         if (full or check.quick) and (not only or any(fnmatchcase(check.id, f"{glob}*") for glob in only))
     ]
 

@@ -177,10 +177,10 @@ class Subject:
         kit = trial.kit
         self.trial, self.case, self.oracle = trial, case, oracle(case)
         self.x, self.y = self.batch(0)
-        self.options = {"training": True} if case.training and kit.flavour not in kit.modeless else {}
+        self.options = {"training": True} if case.training else {}
         if case.net.layers or kit.flavour != kit.flavours[0]:
             example = self.x if isinstance(self.x, tuple) else (self.x,)
-            self.model = kit.build(case.net, case.net.weights(self.oracle.weights), example, case.dtype, case.training)
+            self.model = kit.build(case.net, case.net.weights(self.oracle.weights), example, case.dtype)
         else:
             self.model = partial(case.net.forward, kit.ops)
 

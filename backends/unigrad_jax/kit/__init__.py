@@ -47,11 +47,12 @@ class JaxKit(Kit):
     flavours = ("nnx", "equinox", "linen")
     wrappers = ("nest", "jitted")
     immutable = ("equinox", "linen", "nest")
-    modeless = layerless = ("linen", "nest")
+    functional = ("linen", "nest")
     dtypes = ("float16", "bfloat16", "complex64")
     transforms: ClassVar = {"jit": jax.jit, "vmap": jax.vmap, "scan": _in_scan}
     differentiators: ClassVar = {"grad": _grad, "jit_grad": lambda function: jax.jit(_grad(function))}
     hosts_keras = True
+    quick_stride = 4
     ops = OPS
 
     @staticmethod
@@ -78,12 +79,12 @@ class JaxKit(Kit):
             return None
         return array.dtype.name, " ".join(f"{device.platform}:{device.id}" for device in array.devices())
 
-    def build(self, net: Net, weights: Weights, example: tuple[Any, ...], dtype: str, training: bool) -> Any:
+    def build(self, net: Net, weights: Weights, example: tuple[Any, ...], dtype: str) -> Any:
         array = partial(self.array, dtype=dtype)
         if self.flavour == "equinox":
             return equinox_model(net, weights, array)
         if self.flavour == "linen":
-            return linen_model(net, weights, array, training)
+            return linen_model(net, weights, array)
         if self.flavour == "nest":
             return _nest_model(net, weights, array)
         return (JittedNNXModel if self.flavour == "jitted" else NNXModel)(net, weights, array, dtype)

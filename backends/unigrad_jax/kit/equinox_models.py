@@ -80,7 +80,8 @@ def _recur(spec: nets.Recurrent, cell: Any, sequence: Any) -> Any:
 def _batched(spec: nets.Layer, layer: Any, state: Any, x: Any) -> Any:
     match spec:
         case nets.BatchNorm():
-            normalise = jax.vmap(lambda sample: layer(sample, state)[0], axis_name="batch")
+            fresh = jax.tree.map(lambda leaf: leaf, state)  # a pass in training mode uses its state up
+            normalise = jax.vmap(lambda sample: layer(sample, fresh)[0], axis_name="batch")
             return jnp.moveaxis(normalise(jnp.moveaxis(x, -1, 1)), 1, -1)
         case nets.Conv() | nets.GroupNorm():
             return jnp.moveaxis(jax.vmap(layer)(jnp.moveaxis(x, -1, 1)), 1, -1)

@@ -120,7 +120,7 @@ class JittedNNXModel(NNXModel):
     __call__ = nnx.jit(NNXModel.__call__)
 
 
-def _linen_layer(spec: nets.Layer, training: bool) -> Any:
+def _linen_layer(spec: nets.Layer) -> Any:
     match spec:
         case nets.Dense():
             return partial(linen.Dense, spec.outputs, spec.bias)
@@ -133,7 +133,7 @@ def _linen_layer(spec: nets.Layer, training: bool) -> Any:
         case nets.GroupNorm():
             return partial(linen.GroupNorm, spec.groups, epsilon=EPSILON)
         case nets.BatchNorm():
-            return partial(linen.BatchNorm, not training, epsilon=EPSILON)
+            return partial(linen.BatchNorm, use_running_average=True, epsilon=EPSILON)
         case nets.Embedding():
             return partial(linen.Embed, spec.tokens, spec.size)
         case nets.Attention():
@@ -142,7 +142,7 @@ def _linen_layer(spec: nets.Layer, training: bool) -> Any:
             cell = partial(linen.LSTMCell if spec.cell == "lstm" else linen.GRUCell, spec.size)
             return lambda name: linen.RNN(cell(name=name))
         case nets.Dropout():
-            return partial(linen.Dropout, spec.rate, deterministic=not training)
+            return partial(linen.Dropout, spec.rate, deterministic=True)
     raise TypeError(f"the Linen kit has no layer for {spec}")
 
 
@@ -163,7 +163,6 @@ def _linen_values(spec: nets.Layer, w: LayerWeights) -> Any:
 
 class LinenModel(linen.Module):
     net: Net
-    training: bool
 
     @linen.compact
     def __call__(self, *inputs: Any) -> Any:
@@ -172,7 +171,7 @@ class LinenModel(linen.Module):
             if isinstance(spec, nets.Weight):
                 layers[name] = self.param(name, linen.initializers.zeros, spec.shape)
             elif not isinstance(spec, nets.Same):
-                layers[name] = _linen_layer(spec, self.training)(name=name)
+                layers[name] = _linen_layer(spec)(name=name)
 
         def layer(name: str) -> Any:
             return _adapt(self.net.spec(name), layers[self.net.owner(name)])
@@ -180,12 +179,12 @@ class LinenModel(linen.Module):
         return self.net.forward(Scope(self.net, OPS, layer, lambda name: layers[name].embedding), *inputs)
 
 
-def linen_model(net: Net, weights: Weights, array: Any, training: bool) -> Any:
+def linen_model(net: Net, weights: Weights, array: Any) -> Any:
     params = {name: _linen_values(spec, weights[name]) for name, spec in net.layers.items() if spec.shapes()}
     statistics = {
         name: {"mean": array(w["mean"]), "var": array(w["variance"])} for name, w in weights.items() if "mean" in w
     }
-    module, rngs = LinenModel(net, training), {"dropout": jax.random.key(0)}
+    module, rngs = LinenModel(net), {"dropout": jax.random.key(0)}
 
     def apply(params: Any, *inputs: Any) -> Any:
         variables = {"params": params, "batch_stats": statistics}

@@ -12,7 +12,7 @@ import unigrad as ug
 
 from .. import reference
 from ..case import direction
-from ..check import every, mutable, scenario
+from ..check import callable_models, every, mutable, scenario
 from ..reference import derivative
 from ..trial import Trial, require
 from .layers import MLP, NORMALISED
@@ -177,7 +177,7 @@ def functional_nest(t: Trial) -> None:
     t.expect(2 * A * B + A, ug.input_grad, model, t.array(A))
 
 
-@scenario("argument", flavours=lambda kit: [f for f in kit.flavours if f not in kit.layerless], prepared=True)
+@scenario("argument", flavours=callable_models, prepared=True)
 def functional_of_models(t: Trial) -> None:
     s = t.build(MLP)
     model = ug.Functional(lambda p, x: p["net"](t.ops.mul(x, p["gain"])), {"net": s.model, "gain": t.array([1] * 4)})

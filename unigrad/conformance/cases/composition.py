@@ -10,7 +10,7 @@ import numpy as np
 import unigrad as ug
 
 from ..case import direction, hessian_product
-from ..check import every, scenario
+from ..check import callable_models, every, scenario
 from ..kit import Kit
 from ..nets import Net
 from ..reference import derivative
@@ -100,11 +100,7 @@ def grads_leave_a_compiled_function(t: Trial, name: str) -> None:
     t.match(grads.numpy(), s.named(s.oracle.param_grad), numpy=True)
 
 
-def _layered(kit: type[Kit]) -> list[str]:
-    return [flavour for flavour in kit.flavours if flavour not in kit.layerless]
-
-
-@scenario("composition", flavours=_layered, prepared=True)
+@scenario("composition", flavours=callable_models, prepared=True)
 def gradient_penalty(t: Trial) -> None:
     s = t.build(replace(MLP, name="critic", loss=None, net=Net(lambda m, x: m.fc2(m.sin(m.fc1(x))), **MLP.net.layers)))
     o, weights = s.oracle, direction(3, 4)
@@ -126,19 +122,19 @@ def gradient_penalty(t: Trial) -> None:
     t.expect(curvature, ug.input_grad, lambda x: ug.input_grad(s.model, x), s.x, cotangent=t.array(weights))
 
 
-@scenario("composition", flavours=_layered, prepared=True)
+@scenario("composition", flavours=every, prepared=True)
 def output_names_a_layer(t: Trial) -> None:
     s = t.build(MLP)
     t.expect(s.oracle.layer_jacobian.sum((0, 1)), ug.input_grad, s.model, s.x, output="fc1")
 
 
-@scenario("composition", flavours=_layered, prepared=True)
+@scenario("composition", flavours=every, prepared=True)
 def activation_before_a_write_in_place(t: Trial) -> None:
     s = t.build(replace(next(case for case in RULES if case.name == "relu_in_place"), layer="a"))
     s.expect({"a": (s.oracle.activation(s.oracle.inputs), s.oracle.layer_grad)}, ug.layer_grad, layers=["a"])
 
 
-@scenario("composition", flavours=_layered, prepared=True)
+@scenario("composition", flavours=every, prepared=True)
 def layer_that_runs_twice(t: Trial) -> None:
     s = t.build(next(case for case in RULES if case.name == "used_twice"))
     s.refuses(ValueError, "fc", ug.layer_grad, layers=["fc"])

@@ -91,7 +91,7 @@ def no_parameters(t: Trial) -> None:
 @scenario(
     "misuse",
     each=("per_sample_grad", "per_sample_norm", "grad_gram", "jacobian"),
-    flavours=lambda kit: [flavour for flavour in kit.flavours if flavour not in kit.modeless],
+    flavours=every,
     prepared=True,
 )
 def batch_statistics(t: Trial, op: str) -> None:
@@ -133,9 +133,8 @@ def threads(t: Trial) -> None:
         (ug.input_grad, {}, s.oracle.input_grad),
         (ug.param_grad, {"params": "fc"}, s.named(s.oracle.param_grad, "fc")),
         (ug.per_sample_grad, {}, s.named(s.oracle.per_sample_grad)),
+        (ug.param_grad, training.options, s.named(training.oracle.param_grad)),
     ]
-    if training.options:
-        jobs.append((ug.param_grad, training.options, s.named(training.oracle.param_grad)))
     steps = [t.bind(op, s.model, loss="mse", **options) for op, options, _ in jobs]
     with t.unchanged(s.model), ThreadPoolExecutor(4) as pool:
         results = list(pool.map(lambda step: step(s.x, s.y), steps * 4))

@@ -32,11 +32,7 @@ def default_mode_is_a_plain_call(t: Trial) -> None:
     s.expect(np.tile(w["scale"] / np.sqrt(w["variance"] + EPSILON), (3, 1)), ug.input_grad)
 
 
-def _switchable(kit: type[Kit]) -> list[str]:
-    return [flavour for flavour in kit.flavours if flavour not in kit.modeless]
-
-
-@scenario("pitfall", flavours=_switchable, prepared=True)
+@scenario("pitfall", flavours=every, prepared=True)
 def mode_holds_for_one_call(t: Trial) -> None:
     inference, training = t.build(NORMALISED), t.build(replace(NORMALISED, training=True))
     inference.expect(training.oracle.input_grad, ug.input_grad, training=True)

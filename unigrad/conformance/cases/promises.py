@@ -42,7 +42,7 @@ def fails_cleanly(t: Trial, op: str, error: BaseException) -> None:
 
     s = t.build(replace(NORMALISED, net=Net(forward, **NORMALISED.net.layers)))
     expected = s.oracle.input_grad
-    training = {} if op == "per_sample_grad" or t.kit.flavour in t.kit.modeless else {"training": True}
+    training = {} if op == "per_sample_grad" else {"training": True}
     armed.append(True)
     with t.unchanged(s.model, s.x):
         try:
@@ -152,10 +152,8 @@ def weights_are_never_stale(t: Trial) -> None:
     step = t.bind(ug.input_grad, s.model)
     t.match(step(s.x), np.tile(s.oracle.weights, (3, 1)))
     model = ug.assign(s.model, t.array([4, 5]))
-    if model is s.model:
-        result = step(s.x)
-    else:
-        result = step(s.x, model=model) if t.prepared else ug.input_grad(model, s.x)
+    replacement = {} if model is s.model else {"model": model}
+    result = step(s.x, **replacement) if t.prepared else ug.input_grad(model, s.x)
     t.match(result, np.tile([4, 5], (3, 1)))
     t.match(step(t.array(direction(5, 2))), np.tile([4, 5] if model is s.model else s.oracle.weights, (5, 1)))
 
