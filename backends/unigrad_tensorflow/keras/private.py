@@ -33,11 +33,12 @@ BUILD_METHOD = "_maybe_build"
 
 
 def with_real_variables(layer: Any) -> Callable[..., Any]:
-    """A `BUILD_METHOD` that runs outside any stateless scope."""
+    """A `BUILD_METHOD` that runs outside a scope that is `building`. Keras's own, for tracing, must stay."""
 
     def maybe_build(*args: Any) -> None:
         scope = get_stateless_scope()
-        global_state.set_global_attribute("stateless_scope", None)
+        if getattr(scope, "building", False):
+            global_state.set_global_attribute("stateless_scope", None)
         try:
             getattr(type(layer), BUILD_METHOD)(layer, *args)
         finally:
