@@ -13,6 +13,7 @@ from unigrad.contract.taps import Direct, Tap
 from unigrad.errors import Defeated
 from unigrad_torch import private, rules
 from unigrad_torch.autograd import escapes, pull_stacked, recording, stand_in, substituted, twice_differentiable
+from unigrad_torch.unfused import UNFUSED
 from unigrad_torch.vectorise import Vectorised
 
 _Tensor = torch.Tensor
@@ -67,7 +68,7 @@ class Tapping(Vectorised):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs, views = kwargs or {}, []
         substituted((args, kwargs), lambda x: views.append(self._views[id(x)]) if id(x) in self._views else None)
-        if not views or (func is torch.nn.functional.multi_head_attention_forward and self.at_top()):
+        if not views or func in UNFUSED:
             return self.apply(func, args, kwargs)
         if not torch.is_grad_enabled() or func is _Tensor.detach or func == _Tensor.data.__get__:
             return func(*args, **kwargs)
@@ -81,10 +82,6 @@ class Tapping(Vectorised):
                 return result
             if func in rules.RULES and (result := rules.RULES[func](self, func, *args, **kwargs)) is not None:
                 return result
-        if kwargs.get("max_norm") is not None or kwargs.get("scale_grad_by_freq"):
-            raise Defeated("an embedding with max_norm or scale_grad_by_freq looks at the whole batch")
-        if kwargs.get("sparse"):
-            kwargs = kwargs | {"sparse": False}
         args, kwargs = substituted((args, kwargs), self.per_sample)
         result = self.apply(func, args, kwargs)
         if not isinstance(result, int | torch.Size | torch.dtype | torch.device):

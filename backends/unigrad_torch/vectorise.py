@@ -9,13 +9,13 @@ from torch.overrides import TorchFunctionMode
 
 from unigrad.contract.backend import Arrays
 from unigrad.errors import Defeated
-from unigrad_torch import private
+from unigrad_torch import private, unfused
 
 _READS = (torch.Tensor.__bool__, torch.Tensor.item, torch.Tensor.__int__, torch.Tensor.__index__)
 
 
 class Vectorised(TorchFunctionMode):
-    """Mends what `vmap` lacks: reading a value that all samples agree on, and rules for two fused operators."""
+    """Mends what `vmap` lacks: reading a value that all samples agree on, and rules for fused operators."""
 
     level: int
     size: int
@@ -43,11 +43,11 @@ class Vectorised(TorchFunctionMode):
             return func(values[0])
         if func is torch.nn.functional.scaled_dot_product_attention and self.at_top():
             return self._attention(*args, **kwargs)
-        if func is torch.nn.functional.group_norm and self.at_top():
-            return self._group_norm(*args, **kwargs)
-        if func is torch.nn.functional.multi_head_attention_forward and self.at_top():
-            with self:  # To see the operations inside.
-                return torch.overrides.redispatch_function(func, (), args, kwargs)
+        if func is torch.nn.functional.embedding:
+            return unfused.embedding(*args, **kwargs)
+        if func in unfused.UNFUSED:
+            with self:
+                return unfused.UNFUSED[func](*args, **kwargs)
         return func(*args, **kwargs)
 
     def at_top(self) -> bool:
@@ -63,13 +63,6 @@ class Vectorised(TorchFunctionMode):
         if axis is None:
             return values.expand(self.size, *values.shape)
         return values.movedim(axis, 0) if axis else values
-
-    def _group_norm(self, input: Any, num_groups: int, weight: Any = None, bias: Any = None, eps: float = 1e-5) -> Any:
-        images = self.whole(input).flatten(0, 1).contiguous()
-        result = torch.nn.functional.group_norm(images, num_groups, eps=eps).unflatten(0, (self.size, -1))
-        result, shape = private.batched(result, self.level), (-1, *(1,) * (input.ndim - 2))
-        result = result if weight is None else result * weight.reshape(shape)
-        return result if bias is None else result + bias.reshape(shape)
 
     def _attention(self, query: Any, key: Any, value: Any, attn_mask: Any = None, *args: Any, **kwargs: Any) -> Any:
         attend, lead = torch.nn.functional.scaled_dot_product_attention, query.shape[:-3]
