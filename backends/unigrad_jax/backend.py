@@ -137,8 +137,9 @@ class JaxBackend(Backend):
             )
         if (flax := sys.modules.get("flax.errors")) and isinstance(error, flax.TraceContextError):
             return errors.UnsupportedError(
-                "An NNX module can change its state (dropout, batch statistics) only where unigrad can reach it, "
-                "but this one is in a closure. Pass it in: ug.Functional(lambda net, x: ..., net)."
+                "An NNX module or nnx.Rngs can change (dropout, batch statistics) only as part of the model, but this "
+                "one is in a closure or among the inputs. Pass it in: ug.Functional(lambda p, x: p[0](x, rngs=p[1]), "
+                "(net, rngs)). Around the call, use nnx.jit with it as an argument."
             )
         return None
 

@@ -1,5 +1,6 @@
 """JAX's pytrees as unigrad's nests, and `Grads` as a pytree."""
 
+import sys
 from collections.abc import Sequence
 from typing import Any
 
@@ -16,6 +17,9 @@ def key_name(key: Any) -> str:
 def open_nest(value: object) -> tuple[Sequence[str], list[Any], Any] | None:
     """One level of a registered pytree, such as a `FrozenDict`, an `nnx.State` or a dataclass."""
     if not tree_util.is_tree_node(type(value)):
+        return None
+    # A rebuilt stream would repeat its draws on each call. Left whole, it raises when the model draws from it.
+    if (nnx := sys.modules.get("flax.nnx")) and isinstance(value, nnx.RngStream):
         return None
     children, structure = jax.tree.flatten_with_path(value, is_leaf=lambda node: node is not value)
     return [key_name(key) for (key,), _ in children], [child for _, child in children], structure

@@ -148,7 +148,8 @@ def test_equinox_modes_and_state():
     with pytest.raises(ug.UnigradError, match="'BatchNorm' is using batch statistics"):
         ug.per_sample_grad(model, shared, **options)
     rows = ug.per_sample_grad(model, shared, training=False, **options)
-    np.testing.assert_allclose(rows["norm.bias"], 2 * (X - X.mean(0)) / X.std(0), rtol=1e-3)
+    outputs, _ = apply(eqx.nn.inference_mode(norm), X, value.output[1])
+    np.testing.assert_allclose(rows["norm.bias"], 2 * outputs, rtol=1e-5)
 
 
 @pytest.fixture(scope="module")
@@ -204,3 +205,21 @@ def test_a_prepared_call_sees_a_replaced_nnx_weight_or_layer():
         assert step(jnp.ones(1)) == slope
     model.layers.append(nnx.Sequential(jnp.negative))
     assert step(jnp.ones(1)) == -3
+
+
+def test_call_time_rngs_advance_as_part_of_the_model_and_are_refused_as_an_input():
+    drop, rngs, twin, x = nnx.Dropout(0.5), nnx.Rngs(0), nnx.Rngs(0), jnp.ones(12)
+    model = ug.Functional(lambda p, x: p[0](x, rngs=p[1]), (drop, rngs))
+    step = ug.prepare(ug.input_grad, model)
+    for found in (ug.input_grad(model, x), step(x), step(x)):
+        np.testing.assert_array_equal(found, drop(x, rngs=twin))
+    with pytest.raises(ug.UnsupportedError, match="among the inputs"):
+        ug.input_grad(drop, {"inputs": x, "rngs": rngs}, wrt="inputs")
+
+
+def test_training_neither_reads_nor_fills_the_cache_of_a_jitted_linen_apply():
+    apply = jax.jit(lambda v, x: linen.Dropout(0.5).apply(v, x, deterministic=False, rngs={"dropout": KEY}))
+    x = jnp.ones(12)
+    for _ in range(2):
+        assert set(ug.input_grad(ug.Functional(apply, {}), x, training=False).tolist()) == {1}
+        assert set(apply({}, x).tolist()) == {0, 2}

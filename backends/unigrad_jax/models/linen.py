@@ -2,9 +2,10 @@
 
 import inspect
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
+import jax
 from flax import linen
 
 from unigrad.contract.backend import Array, Arrays
@@ -41,6 +42,7 @@ class LinenLayers(Module):
             return
         watcher = Watcher(run, _mixes_samples)
         inside: list[Any] = []
+        self.ran = False
 
         def intercept(method: Callable[..., Any], args: Any, kwargs: dict[str, Any], context: Any) -> Any:
             layer = context.module
@@ -57,7 +59,9 @@ class LinenLayers(Module):
             finally:
                 inside.pop()
 
-        with watcher.active(), linen.intercept_methods(intercept):
+        # jit's cache knows nothing of the switches: it would serve a trace of the other mode, or keep this one.
+        uncached = nullcontext() if run.training is None else jax.disable_jit()
+        with watcher.active(), uncached, linen.intercept_methods(intercept):
             yield Running(self._function)
 
 
