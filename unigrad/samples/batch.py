@@ -39,7 +39,14 @@ class Batch:
         self.backend, self.point, self._first_index = call.backend, call.point, first_index
         data, sizes, axes = call.data, {}, []
         for i, (leaf, axis) in enumerate(zip(data.leaves[: data.targets.stop], data.axes, strict=False)):
-            if axis is None or not self.backend.is_array(leaf):
+            if axis is None:
+                continue
+            if not self.backend.is_array(leaf):
+                if hasattr(leaf, "shape") and hasattr(leaf, "dtype") and len(leaf.shape):  # Sparse, ragged or text.
+                    raise ArgumentTypeError(
+                        f"Only dense arrays can be split into samples, got a {type(leaf).__name__} of {leaf.dtype}. "
+                        "Convert it, or share it between the samples with ug.batch_axis(x, None)."
+                    )
                 continue
             shape = self.backend.shape(leaf)
             if not -len(shape) <= axis < len(shape):
