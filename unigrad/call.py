@@ -197,8 +197,8 @@ class Call:
         loss, classes = losses.evaluate(self.backend, self.loss, output, given)
         return [loss], Seen(Value(loss, output) if self.with_value else None, state, classes)
 
-    def output_pass(self, point: Point) -> tuple[Arrays, Seen]:
-        output, state = self._run(point, None)
+    def output_pass(self, point: Point, on_layer: LayerHook | None = None) -> tuple[Arrays, Seen]:
+        output, state = self._run(point, on_layer)
         leaves, structure = nests.flatten(output, self.backend)
         positions = [i for i, leaf in enumerate(leaves) if arrays.is_inexact(self.backend, leaf)]
         if not positions:

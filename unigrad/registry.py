@@ -29,6 +29,7 @@ class Plugin:
     guests: Mapping[str, str] = field(default_factory=dict)
     # Wraps a public call, if a compiler that reads Python code is running, so that the compiler leaves it alone.
     shield: Callable[[Any], Any] | None = None
+    inspector: str | None = None  # "module:Class" of an `Inspector`, for `copy_weights` and the reports.
 
     def load(self) -> Backend:
         module, _, name = self.backend.partition(":")

@@ -8,5 +8,6 @@ plugin = Plugin(
     packages=("jax", "jaxlib", "flax", "equinox"),
     backend="unigrad_jax.backend:JaxBackend",
     kit="unigrad_jax.kit",
+    inspector="unigrad_jax.describe_pass:JaxInspector",
     install='pip install ".[jax]" in the unigrad checkout',
 )

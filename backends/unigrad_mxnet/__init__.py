@@ -8,5 +8,6 @@ plugin = Plugin(
     packages=("mxnet",),
     backend="unigrad_mxnet.backend:MXNetBackend",
     kit="unigrad_mxnet.kit",
+    inspector="unigrad_mxnet.describe_pass:MXNetInspector",
     install='pip install ".[mxnet]" in the unigrad checkout',
 )

@@ -195,3 +195,9 @@ def not_hybridized(block: Any) -> Iterator[None]:
         yield
     finally:
         block._active = active
+
+
+def layer_options(layer: Any) -> dict[str, Any]:
+    """A built-in layer's constructor arguments, which Gluon keeps in private attributes."""
+    own = {name.removeprefix("_"): value for name, value in vars(layer).items() if name.startswith("_")}
+    return own | own.get("kwargs", {})

@@ -1,12 +1,13 @@
 """Every private TensorFlow API that unigrad uses, and why."""
 
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import tensorflow as tf
 from tensorflow.python.autograph.core import config as autograph_config
 from tensorflow.python.eager import record
-from tensorflow.python.framework import ops
+from tensorflow.python.framework import op_callbacks, ops
 
 
 def recording() -> bool:
@@ -53,3 +54,16 @@ def is_bookkeeping(attribute: str) -> bool:
 def call(function: Any, tensors: list[Any]) -> list[Any]:
     """A concrete function on tensors known to fit. Checking them takes longer than a small step."""
     return function._call_flat(tensors, function.captured_inputs)
+
+
+@contextmanager
+def on_each_operation(callback: Callable[..., None]) -> Iterator[None]:
+    """`callback(type, inputs, attrs, outputs, **names)` after this thread's operations. Eager ones leave no graph."""
+    op_callbacks.add_op_callback(callback)
+    try:
+        yield
+    finally:
+        op_callbacks.remove_op_callback(callback)
+
+
+EAGER_COPY = "_copy"  # The method behind an eager `identity` and `stop_gradient`, which no callback sees.

@@ -21,5 +21,6 @@ plugin = Plugin(
     backend="unigrad_torch.backend:TorchBackend",
     shield=_outside_dynamo,
     kit="unigrad_torch.kit",
+    inspector="unigrad_torch.describe_pass:TorchInspector",
     install='pip install ".[torch]" in the unigrad checkout',
 )
