@@ -41,8 +41,7 @@ def skip_finished(store: Store, batches: Iterator[Batch], compute: Compute, sign
         values = compute(batch).values
         stored = array[: len(values)] if count == 1 else array[saved.rows - len(values) :]
         if not agree(values, stored, tolerance):
-            is_random = not agree(values, compute(batch).values, tolerance)
-            if not is_random or signature != store.record["signature"]:
+            if not is_random(values, compute(batch).values, tolerance) or signature != store.record["signature"]:
                 raise _refusal(store, "another loss, mode or model, as a finished batch now differs", "Pass the same")
     if saved.complete and next(batches, None) is not None:
         raise _refusal(store, f"all of {saved.batches} batches, and these are more", "Pass the same data")
@@ -54,6 +53,11 @@ def agree(a: np.ndarray, b: np.ndarray, tolerance: float) -> bool:
     a, b = (x[finite].astype(np.promote_types(x.dtype, "float32")) for x in (a, b))
     scale = max(np.abs(a).max(initial=0), np.abs(b).max(initial=0)) or 1  # Squares must not overflow.
     return bool(np.linalg.norm(a / scale - b / scale) <= tolerance * np.linalg.norm(b / scale))
+
+
+def is_random(values: np.ndarray, again: np.ndarray, tolerance: float) -> bool:
+    """With a margin, so that noise about as large as the tolerance is not taken for another model."""
+    return not agree(values, again, tolerance / 10)
 
 
 def _refusal(store: Store, difference: str, fix: str) -> ArgumentError:

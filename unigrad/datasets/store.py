@@ -76,17 +76,22 @@ class Store:
             return
         started = time.monotonic()
         progress = (self._pending[-1][1] if self._pending else self.saved)._replace(complete=complete)
-        rest = {name: value for name, value in progress._asdict().items() if name != "rows"}
         with _writing(self.path):
-            shape = [progress.rows, *self._metadata["shape"][1:]]
-            array = zarr.Array.from_dict(_store_path(self.path), self._metadata | {"shape": shape})
-            if self._pending:
-                values = np.concatenate([values for values, _ in self._pending])
-                array[progress.rows - len(values) :] = values
-            array.update_attributes({"unigrad": self.record | {"format": FORMAT, "progress": rest}})
+            if not self.saved.batches:
+                self._write(Progress(), [])  # So that no chunk ever lies in a folder that does not name its job.
+            self._write(progress, [values for values, _ in self._pending])
         self.saved, self._pending, self._pending_bytes = progress, [], 0
         now = time.monotonic()
         self._due = now + min(_WORK_PER_SAVE * (now - started), _LONGEST_WAIT)
+
+    def _write(self, progress: Progress, last_rows: list[np.ndarray]) -> None:
+        # Unlike `resize`, this grows the array in memory only.
+        metadata = self._metadata | {"shape": [progress.rows, *self._metadata["shape"][1:]]}
+        array = zarr.Array.from_dict(zarr.storage.StorePath(zarr.storage.LocalStore(self.path)), metadata)
+        if count := sum(map(len, last_rows)):
+            array[progress.rows - count :] = np.concatenate(last_rows)
+        rest = {name: value for name, value in progress._asdict().items() if name != "rows"}
+        array.update_attributes({"unigrad": self.record | {"format": FORMAT, "progress": rest}})
 
 
 @contextmanager
@@ -137,10 +142,10 @@ def _recognise(path: Path) -> tuple[dict[str, Any], dict[str, Any]]:
                     "Upgrade unigrad, or choose another out."
                 )
             return record, metadata
-    # A run that died before its first save leaves the lock, and perhaps chunks and half a zarr.json.
-    started = LOCK in names and all(name in (LOCK, "c") or Path(name).match("zarr.*.partial") for name in names)
-    if not started and (names or (path.exists() and not path.is_dir())):
-        found = f"holds {min(names - {LOCK})!r}" if names else "is a file"
+    # A run that died before its first save leaves the lock, and perhaps half a zarr.json.
+    foreign = [name for name in names - {LOCK} if not (LOCK in names and Path(name).match("zarr.*.partial"))]
+    if foreign or (path.exists() and not path.is_dir()):
+        found = f"holds {min(foreign)!r}" if foreign else "is a file"
         raise ArgumentError(
             f"out must be a new or empty folder, or one that map_dataset wrote, but {path} {found}. "
             "Nothing was changed; choose another out."
@@ -156,10 +161,6 @@ def _layout(values: np.ndarray) -> dict[str, Any]:
         {}, shape=(0, *row), chunks=(rows, *row), dtype=values.dtype, fill_value=math.nan, compressors=None
     )
     return array.metadata.to_dict() | {"shape": [0, *row]}
-
-
-def _store_path(path: Path) -> Any:
-    return zarr.storage.StorePath(zarr.storage.LocalStore(path))
 
 
 @contextmanager

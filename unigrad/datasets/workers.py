@@ -16,7 +16,7 @@ from unigrad.arguments.models import Models
 from unigrad.datasets.batches import Batch, on_host
 from unigrad.datasets.cluster import connected
 from unigrad.datasets.job import Job, Rows, tolerance, weights, weights_checksum
-from unigrad.datasets.resume import agree
+from unigrad.datasets.resume import agree, is_random
 from unigrad.errors import ArgumentError, ArgumentTypeError, UnigradError
 
 # A batch that kills its worker four times is not an accident.
@@ -147,7 +147,7 @@ def _unpack(parcel: _Parcel, batch: Batch) -> Job:
 
 def _check_built(job: Job, batch: Batch, theirs: Rows, tolerance: float) -> None:
     own = job(batch).values
-    if not agree(own, theirs.values, tolerance) and agree(own, job(batch).values, tolerance):
+    if not agree(own, theirs.values, tolerance) and not is_random(own, job(batch).values, tolerance):
         raise ArgumentError(
             "worker_model must build the same model, but the first batch comes out differently on it. "
             "Give it the same layers and mode, and use a loss that does not close over the model."
