@@ -6,11 +6,12 @@ from contextlib import contextmanager
 from unigrad.contract.backend import Arrays, Differentiable, Gradients, Pullback
 from unigrad.errors import Defeated
 from unigrad_mxnet import private
-from unigrad_mxnet.intercept import mark, scope, watch
+from unigrad_mxnet.intercept import scope
 from unigrad_mxnet.operators import op, tape
 from unigrad_mxnet.private import Array, mx
 from unigrad_mxnet.tape import current, draws, recording, session, standing_in, untraced
 from unigrad_mxnet.taped import TapedPullback
+from unigrad_mxnet.variables import mark, watch
 
 # With these operators, native passes one after another beat a vectorised one up to this many cotangents.
 _WINDOWED, _FEW_ROWS = {"Convolution", "Deconvolution", "Pooling"}, 64

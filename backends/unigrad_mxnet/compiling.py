@@ -8,10 +8,11 @@ from unigrad.contract.backend import Arrays, Stage
 from unigrad.errors import Defeated
 from unigrad_mxnet import private
 from unigrad_mxnet.autograd import backward
-from unigrad_mxnet.intercept import mark, scope, tracing
+from unigrad_mxnet.intercept import scope, tracing
 from unigrad_mxnet.operators import cut, dtype_of
 from unigrad_mxnet.private import Array, mx
 from unigrad_mxnet.tape import Node, Trace, current, recording, session
+from unigrad_mxnet.variables import mark
 
 _STATIC = [("static_alloc", True), ("static_shape", True)]
 # Recorded operator by operator: a static graph's backward pass may overwrite what a second one needs.

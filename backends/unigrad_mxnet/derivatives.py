@@ -20,8 +20,6 @@ Rule = Callable[[Node, int, Any], Array | None]
 RULES: dict[str, Rule] = {}
 SPLITS = ("SliceChannel", "_split_v2")  # Their rule gets a list of cotangents.
 
-_SELU_ALPHA, _SELU_SCALE = 1.6732632423543772, 1.0507009873554805
-
 
 def _gaussian(x: Array) -> Array:
     return xp.exp(x * x * -0.5) / math.sqrt(2 * math.pi)
@@ -79,7 +77,6 @@ SLOPES: dict[str, Callable[[Array, Array, Any], Any]] = {
     "smooth_l1": lambda x, y, get: xp.clip(x * get("scalar", 1) ** 2, -1, 1),
     "leaky": lambda x, y, get: (x > 0) + (x <= 0) * get("slope", 0.25),
     "elu": lambda x, y, get: xp.where(x > 0, 1, y + get("slope", 0.25)),
-    "selu": lambda x, y, get: xp.where(x > 0, _SELU_SCALE, y + _SELU_SCALE * _SELU_ALPHA),
     "gelu": lambda x, y, get: 0.5 + 0.5 * op("erf", x / math.sqrt(2)) + x * _gaussian(x),
 }
 
@@ -101,6 +98,11 @@ def _elementwise(node: Node, position: int, g: Array) -> Array:
     name = node.get("act_type", "leaky" if node.op == "LeakyReLU" else node.op)
     slope = SLOPES[name](node.inputs[0], node.outputs[0], node.get)
     return g if isinstance(slope, int) and slope == 1 else g * slope
+
+
+@_rule("_contrib_div_sqrt_dim")
+def _scaled_by_width(node: Node, position: int, g: Array) -> Array:
+    return op(node.op, g)
 
 
 # `(a, b, y, g) -> gradient`, for each operand
@@ -267,7 +269,6 @@ def _embedding(node: Node, position: int, g: Array) -> Array:
         "slice_like",
         "take",
         "pick",
-        "batch_take",
         "gather_nd",
         "tile",
         "repeat",

@@ -7,9 +7,11 @@ from contextlib import contextmanager
 from typing import Any
 
 from unigrad_mxnet import hybrid, private, repairs
-from unigrad_mxnet.operators import cut, full_like, in_call, op, tape
+from unigrad_mxnet.lowering import WHERE_WRONG
+from unigrad_mxnet.operators import cut, in_call, op, tape
 from unigrad_mxnet.private import Array, NDArray, Patch, mx
 from unigrad_mxnet.tape import Tape, Trace, current, recording, session, untraced
+from unigrad_mxnet.variables import anchored
 
 # Calls lend handles to arrays that other threads' calls would read, so they take turns.
 _turn = threading.RLock()
@@ -23,7 +25,7 @@ def scope() -> Iterator[None]:
             return
         undo = private.patch(_IN_CALLS)
         try:
-            session.thread, session.call = threading.get_ident(), object()
+            session.thread, session.call, session.lowering = threading.get_ident(), object(), WHERE_WRONG
             yield
         finally:
             private.patch(undo)
@@ -48,26 +50,6 @@ def tracing(*, abstract: bool = False, lowering: Mapping[str, Any] | None = None
     trace.nodes, trace.effects, trace.opaque = on.nodes[nodes:], on.effects[effects:], on.opaque[opaque:]
 
 
-def mark(arrays: list[Array]) -> list[Array]:
-    """Aliases without history that `autograd.grad` accepts as variables."""
-    with untraced():
-        aliases = [cut(array) for array in arrays]
-    if aliases:
-        # `autograd.grad` never writes to the buffers that marking asks for.
-        mx.autograd.mark_variables(aliases, [mx.nd.empty((1,))] * len(aliases))
-    if on := tape():
-        for array, alias in zip(arrays, aliases, strict=True):
-            on.add("mark", [array], {}, [alias], False)
-    return aliases
-
-
-def watch(array: Array) -> tuple[Array, Array]:
-    """The array again, and a variable whose gradient is the array's: MXNet gives no gradient for other nodes."""
-    (zeros,) = mark([full_like(array, 0)])
-    with recording(True):
-        return op("elemwise_add", array, zeros), zeros
-
-
 def _replacing(owner: Any, name: str, when: Callable[[], Any], replacement: Callable[..., Any]) -> Patch:
     native = getattr(owner, name)
 
@@ -79,10 +61,7 @@ def _replacing(owner: Any, name: str, when: Callable[[], Any], replacement: Call
 
 def _custom_function(native: Callable[..., Any], function: Any, *inputs: Array) -> Any:
     """MXNet stops copying a `Function`'s gradients at the first input that needs none, so all must need one."""
-    if len(inputs) > 1 and mx.autograd.is_recording():
-        watched = [watch(array) for array in inputs[:-1]]
-        session.anchors += [anchor for _, anchor in watched]
-        inputs = (*(array for array, _ in watched), inputs[-1])
+    inputs = (*map(anchored, inputs[:-1]), *inputs[-1:])
     if on := tape():
         on.opaque.append(f"the custom autograd.Function {type(function).__name__}")
     return native(function, *inputs)

@@ -8,13 +8,15 @@ from collections.abc import Callable
 
 from unigrad_mxnet import namespace as xp
 from unigrad_mxnet import repairs
-from unigrad_mxnet.operators import constant, emit, full_like, op, reshape
+from unigrad_mxnet.operators import constant, dtype_of, emit, full_like, op, reshape
 from unigrad_mxnet.private import Array
 from unigrad_mxnet.tape import Node, Shape, current, session
+from unigrad_mxnet.variables import surely_unwanted
 from unigrad_mxnet.windows import Geometry, channels_first, fold, sizes, unfold
 
 Lowering = Callable[[Node], list[Array] | None]
 LOWERINGS: dict[str, Lowering] = {}
+_SELU_ALPHA, _SELU_SCALE = 1.6732632423543772, 1.0507009873554805
 
 
 def _lowers(*names: str) -> Callable[[Lowering], Lowering]:
@@ -43,11 +45,14 @@ def _convolution(node: Node) -> list[Array] | None:
 
 @_lowers("Deconvolution")
 def _deconvolution(node: Node) -> list[Array] | None:
-    if not channels_first(node) or any(node.get("target_shape") or ()):
+    if not channels_first(node):
         return None
     x, weight, *bias = node.inputs
     geometry, groups, (count, channels, *space) = Geometry.of(node), node.get("num_group", 1), x.shape
     extra = sizes(node.get("adj") or (0,) * len(space))
+    if any(target := sizes(node.get("target_shape") or ())):
+        excess = [(n - 1) * s + d * (k - 1) + 1 - t for n, k, s, d, _, t in zip(space, *geometry, target, strict=True)]
+        geometry, extra = geometry._replace(pad=tuple((e + 1) // 2 for e in excess)), tuple(e % 2 for e in excess)
     axes = zip(space, *geometry, extra, strict=True)
     size = tuple((n - 1) * s + d * (k - 1) + 1 - 2 * p + e for n, k, s, d, p, e in axes)
     weight = xp.matrix_transpose(reshape(weight, (groups, channels // groups, -1)))
@@ -139,12 +144,19 @@ def _response_normalisation(node: Node) -> list[Array]:
 
 
 @_lowers("LeakyReLU")
-def _learnt_slope(node: Node) -> list[Array] | None:
-    if node.get("act_type") != "prelu":
+def _leaky(node: Node) -> list[Array] | None:
+    x, kind = node.inputs[0], node.get("act_type", "leaky")
+    if kind == "prelu":
+        slope = node.inputs[1]
+        return [xp.where(x > 0, x, x * (_along(slope, min(1, x.ndim - 1), x.ndim) if slope.ndim == 1 else slope))]
+    if not _leaks_wrongly(node):
         return None
-    x, slope = node.inputs
-    slope = _along(slope, min(1, x.ndim - 1), x.ndim) if slope.ndim == 1 else slope
-    return [xp.where(x > 0, x, x * slope)]
+    if kind == "gelu":
+        return [x * (0.5 + 0.5 * op("erf", x / math.sqrt(2)))]
+    negative = x if kind == "leaky" else op("expm1", xp.minimum(x, 0))
+    if kind == "selu":
+        return [xp.where(x > 0, x, negative * _SELU_ALPHA) * _SELU_SCALE]
+    return [xp.where(x > 0, x, negative * node.get("slope", 0.25))]
 
 
 @_lowers("softmax_cross_entropy")
@@ -188,8 +200,8 @@ def _recurrent(node: Node) -> list[Array] | None:
                 x = repairs.run("Dropout", [x], {"p": node.get("p"), "mode": "always"})[0]
         w_x, w_h, b_x, b_h = *weights[2 * cell :][:2], *weights[2 * (cells + cell) :][:2]
         order, state, steps = -1 if cell % ways else 1, [start[cell] for start in starts], []
-        for step in _rows(op("FullyConnected", x, w_x, b_x, num_hidden=gates, flatten=False))[::order]:
-            state = _step(mode, step, op("FullyConnected", state[0], w_h, b_h, num_hidden=gates), state)
+        for step in _rows(_dense(x, w_x, b_x))[::order]:
+            state = _step(mode, step, _dense(state[0], w_h, b_h), state)
             steps.append(state[0])
         outputs.append(op("stack", *steps[::order], axis=0))
         ends.append(state)
@@ -209,6 +221,10 @@ def _step(mode: str, from_input: Array, from_state: Array, state: list[Array]) -
     return [op(mode.removeprefix("rnn_"), from_input + from_state)]
 
 
+def _dense(x: Array, weight: Array, bias: Array) -> Array:
+    return repairs.run("FullyConnected", [x, weight, bias], {"num_hidden": bias.size, "flatten": False})[0]
+
+
 def _rows(x: Array) -> list[Array]:
     return emit("SliceChannel", [x], {"num_outputs": x.shape[0], "axis": 0, "squeeze_axis": True})
 
@@ -219,12 +235,37 @@ def _columns(x: Array, count: int) -> list[Array]:
 
 def _unpack(flat: Array, shapes: list[Shape]) -> list[Array]:
     """The weights that Gluon joined, if they are on the tape, as taps must see the parameters themselves."""
-    assert session.tape
     (flat,), counts = current([flat]), list(map(math.prod, shapes))
-    joined = next((n for n in reversed(session.tape.nodes) if n.outputs[0] is flat), None)
+    joined = next((n for n in reversed(session.tape.nodes if session.tape else []) if n.outputs[0] is flat), None)
     if joined and joined.op == "_rnn_param_concat" and joined.recorded and [x.size for x in joined.inputs] == counts:
         parts = joined.inputs
     else:
         starts = [sum(counts[:i]) for i in range(len(counts))]
         parts = [op("slice_axis", flat, axis=0, begin=s, end=s + n) for s, n in zip(starts, counts, strict=True)]
     return [reshape(part, shape) for part, shape in zip(parts, shapes, strict=True)]
+
+
+def _leaks_wrongly(node: Node) -> bool:
+    """SELU's backward pass applies its scale twice, and all kinds compute float64 in float32."""
+    return node.get("act_type") == "selu" or dtype_of(node.inputs[0]) == "float64"
+
+
+def _recurs_wrongly(node: Node) -> bool:
+    """In float64 the ReLU kind gets a wrong gradient."""
+    return dtype_of(node.inputs[0]) == "float64"
+
+
+def _averages_wrongly(node: Node) -> bool:
+    """oneDNN's two passes divide a window that overhangs the image by different areas."""
+    ceiling = node.get("pooling_convention") == "full" and not node.get("global_pool", False)
+    return ceiling and node.get("pool_type") == "avg"
+
+
+def _crashes(node: Node) -> bool:
+    """oneDNN's gradient of a transposed convolution's kernel fails, and after it every operator of the process."""
+    return node.inputs[0].ctx.device_type != "gpu" and not surely_unwanted(node.inputs[1])
+
+
+_WRONG = {"LeakyReLU": _leaks_wrongly, "RNN": _recurs_wrongly, "Pooling": _averages_wrongly, "Deconvolution": _crashes}
+# What every call lowers.
+WHERE_WRONG = dict.fromkeys(_WRONG, lambda node: LOWERINGS[node.op](node) if _WRONG[node.op](node) else None)

@@ -9,7 +9,7 @@ from unigrad import errors
 from unigrad.contract.module import LayerHook, Module, Run, Running, Slot
 from unigrad_mxnet import private
 from unigrad_mxnet.intercept import scope
-from unigrad_mxnet.operators import cast, constant, cut, emit, full_like, op, reshape
+from unigrad_mxnet.operators import cast, constant, cut, dtype_of, emit, full_like, op
 from unigrad_mxnet.private import Array, mx
 from unigrad_mxnet.tape import Attrs, attribute, current, recording, session, standing_in, untraced
 
@@ -19,7 +19,13 @@ _STATISTICS = ("running_mean", "running_var", "moving_mean", "moving_var")
 def overwrite(array: Array, value: Array) -> None:
     """In place, so that the array keeps its gradient buffer and a `static_alloc` graph its address."""
     with recording(False):
-        private.invoke("_copyto", [value], {}, reshape(cut(array), value.shape))
+        _clear(array)
+        private.invoke("_copyto", [value], {}, array)
+
+
+def _clear(array: Array) -> None:
+    """After an inference pass oneDNN may hold a kernel in a layout that nothing can be copied to."""
+    private.invoke("_zeros", [], {"shape": array.shape, "dtype": dtype_of(array)}, array)
 
 
 def _role(name: str, parameter: Any) -> Any:
@@ -66,7 +72,10 @@ class GluonModule(Module):
         # The new values may be these very arrays in another order.
         with recording(False):
             for position, value in [(position, value.copy()) for position, value in values.items()]:
-                self.slots[position].origin.set_data(value)
+                parameter = self.slots[position].origin
+                for array in private.copies(parameter):
+                    _clear(array)
+                parameter.set_data(value)
         return self.model
 
     def layers(self) -> Mapping[str, Any]:
@@ -159,7 +168,7 @@ class _Pass:
         if self.run.sample is not None and (position is not None or self is session.passes[-1]):
             name = "BatchNorm" if position is None else self.slots[position].name
             raise errors.batch_statistics(name.rpartition(".")[0] or "BatchNorm")
-        if position is not None and id(variance) in self.positions:
+        if self.run.keeps_state and position is not None and id(variance) in self.positions:
             self.batches.append((x, position, self.positions[id(variance)], attrs))
 
     def state(self) -> dict[int, Array]:

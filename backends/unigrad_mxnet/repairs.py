@@ -6,7 +6,8 @@ from typing import Any
 
 from unigrad_mxnet.operators import cut, emit, full_like, is_float, op, reduced_axes, reshape
 from unigrad_mxnet.private import Array, mx
-from unigrad_mxnet.tape import Attrs, attribute, current, recording, session
+from unigrad_mxnet.tape import Attrs, attribute, recording, session
+from unigrad_mxnet.variables import surely_unwanted, surely_wanted
 
 Repair = Callable[[str, list[Array], Attrs], list[Array]]
 _REPAIRS: dict[str, Repair] = {}
@@ -102,14 +103,23 @@ def _cut_indices(name: str, inputs: list[Array], attrs: Attrs) -> list[Array]:
 @_repairs("FullyConnected")
 def _dense(name: str, inputs: list[Array], attrs: Attrs) -> list[Array]:
     """The native backward pass leaves the bias's gradient unwritten unless it computes the weight's too."""
-    if len(inputs) == 3:
-        weight, bias = map(id, current(inputs[1:]))
-        # A result that keeps its history may meet any backward pass.
-        unwanted = bias in session.leaves and bias not in session.marked and not session.keeps_history
-        if weight not in session.marked and not unwanted:
-            product = op(name, *inputs[:2], **attrs | {"no_bias": True})
-            return [op("broadcast_add", product, reshape(inputs[2], (-1,)))]
+    if len(inputs) == 3 and not surely_wanted(inputs[1]) and not surely_unwanted(inputs[2]):
+        product = op(name, *inputs[:2], **attrs | {"no_bias": True})
+        return [op("broadcast_add", product, reshape(inputs[2], (-1,)))]
     return emit(name, inputs, attrs)
+
+
+@_repairs("sort")
+def _sort(name: str, inputs: list[Array], attrs: Attrs) -> list[Array]:
+    """Its backward pass knows no default for the axis."""
+    return emit(name, inputs, {"axis": -1} | attrs)
+
+
+@_repairs("batch_take")
+def _batch_take(name: str, inputs: list[Array], attrs: Attrs) -> list[Array]:
+    """It has no backward pass."""
+    x, indices = inputs
+    return run("pick", [reshape(x, (indices.size, -1)), reshape(indices, (-1,))], {"axis": 1})
 
 
 @_repairs("Dropout")
@@ -147,9 +157,11 @@ def _batch_norm(name: str, inputs: list[Array], attrs: Attrs) -> list[Array]:
         y, *rest = _batch_norm("BatchNorm", inputs, attrs)
         return [op("relu", y), *rest]
     x, scale, shift, mean, variance = inputs
-    if attribute(attrs, "use_global_stats", False) or not mx.autograd.is_training():
-        attrs = {key: value for key, value in attrs.items() if key not in ("ndev", "key")}
-        return emit("BatchNorm", inputs, attrs | {"use_global_stats": True})
+    running = attribute(attrs, "use_global_stats", False) or not mx.autograd.is_training()
+    if running or attribute(attrs, "ndev", 1) == 1:
+        name, attrs = "BatchNorm", {key: value for key, value in attrs.items() if key not in ("ndev", "key")}
+    if running:
+        return emit(name, inputs, attrs | {"use_global_stats": True})
     for forward in session.passes:
         forward.on_batch_statistics(x, mean, variance, attrs)
     return emit(name, [x, scale, shift, full_like(mean, 0), full_like(variance, 1)], attrs)

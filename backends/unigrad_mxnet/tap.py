@@ -38,8 +38,8 @@ def tap(
         return [objective, *aux]
 
     with recording(True):
-        # A fused RNN hides its weights in one vector.
-        replay = Replay(flat, batch, {name: LOWERINGS[name] for name in ("RNN", "LeakyReLU")})
+        # No rule taps their weights as they are; a fused RNN, for one, hides them in a single vector.
+        replay = Replay(flat, batch, {name: LOWERINGS[name] for name in ("RNN", "LeakyReLU", "Deconvolution")})
     tapper = _Tapper(replay, current(variables), rules, afford)
     pullback = record(tapper.forward, [], [], graph)
     (objectives,), size, count = pullback.outputs, replay.size, replay.outputs[0].size
@@ -171,7 +171,7 @@ def _product(site: Site, operand: int, origin: Origin) -> Finish | None:
 
 def _convolution(site: Site, operand: int, origin: Origin) -> Finish | None:
     node, out = site.node, site.node.outputs[0].shape
-    if not channels_first(node) or operand == 0 or (operand == 1 and node.op == "Deconvolution"):
+    if not channels_first(node) or operand == 0:
         return None
     if operand == 2:
         return functools.partial(_per_channel, shape=out, axis=1, origin=origin)
@@ -212,7 +212,7 @@ def _normalisation(site: Site, operand: int, origin: Origin) -> Finish | None:
 _RULES: dict[str, Callable[[Site, int, Origin], Finish | None]] = {
     "FullyConnected": _dense,
     "dot": _product,
-    **dict.fromkeys(["Convolution", "Deconvolution"], _convolution),
+    "Convolution": _convolution,
     **dict.fromkeys(["Embedding", "take"], _lookup),
     **dict.fromkeys(["LayerNorm", "BatchNorm", "InstanceNorm", "GroupNorm"], _normalisation),
 }

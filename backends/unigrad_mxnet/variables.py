@@ -1,0 +1,43 @@
+"""What `autograd.grad` can be asked about."""
+
+from unigrad_mxnet.operators import cut, full_like, op, tape
+from unigrad_mxnet.private import Array, mx
+from unigrad_mxnet.tape import current, recording, session, untraced
+
+
+def mark(arrays: list[Array]) -> list[Array]:
+    """Aliases without history that `autograd.grad` accepts as variables."""
+    with untraced():
+        aliases = [cut(array) for array in arrays]
+    if aliases:
+        # `autograd.grad` never writes to the buffers that marking asks for.
+        mx.autograd.mark_variables(aliases, [mx.nd.empty((1,))] * len(aliases))
+    if on := tape():
+        for array, alias in zip(arrays, aliases, strict=True):
+            on.add("mark", [array], {}, [alias], False)
+    return aliases
+
+
+def watch(array: Array) -> tuple[Array, Array]:
+    """The array again, and a variable whose gradient is the array's: MXNet gives no gradient for other nodes."""
+    (zeros,) = mark([full_like(array, 0)])
+    with recording(True):
+        return op("elemwise_add", array, zeros), zeros
+
+
+def anchored(array: Array) -> Array:
+    """The array again, whose gradient the backward pass now computes whether or not anyone wants it."""
+    if session.keeps_history or not mx.autograd.is_recording():
+        return array
+    array, zeros = watch(array)
+    session.anchors.append(zeros)
+    return array
+
+
+def surely_wanted(array: Array) -> bool:
+    return id(*current([array])) in session.marked
+
+
+def surely_unwanted(array: Array) -> bool:
+    """A result that keeps its history may meet a backward pass for anything."""
+    return id(*current([array])) in session.leaves and not surely_wanted(array) and not session.keeps_history
