@@ -23,7 +23,7 @@ from unigrad.contract.backend import (
 )
 from unigrad.contract.module import Module
 from unigrad.contract.taps import Tap, Window
-from unigrad_jax import autograd, closures, compiling, kernels, namespace, nests, private, sharding, tap
+from unigrad_jax import autograd, closures, compiling, kernels, namespace, nests, private, sharding, tap, translation
 
 # The collections of a Linen variables dict that Flax's own layers keep state in.
 _LINEN_STATE = frozenset({"batch_stats", "cache", "intermediates", "perturbations"})
@@ -126,22 +126,7 @@ class JaxBackend(Backend):
         return private.is_transformed()
 
     def translate(self, error: Exception) -> errors.UnigradError | None:
-        if isinstance(error, jax.errors.TracerArrayConversionError):
-            return errors.disconnected("what was asked for", "the function turns a traced array into a NumPy one")
-        if type(error) is jax.errors.ConcretizationTypeError and "`float`" in str(error) and not self.transforming():
-            return errors.disconnected("what was asked for", "the function turns a traced array into a Python float")
-        if isinstance(error, ValueError) and autograd.NO_REVERSE_LOOP in str(error):
-            return errors.UnsupportedError(
-                "Reverse mode needs a known number of steps, but under jit or vmap a lax.while_loop has none. "
-                'Use lax.scan, or forward mode (ug.jvp, or mode="forward").'
-            )
-        if (flax := sys.modules.get("flax.errors")) and isinstance(error, flax.TraceContextError):
-            return errors.UnsupportedError(
-                "An NNX module or nnx.Rngs can change (dropout, batch statistics) only as part of the model, but this "
-                "one is in a closure or among the inputs. Pass it in: ug.Functional(lambda p, x: p[0](x, rngs=p[1]), "
-                "(net, rngs)). Around the call, use nnx.jit with it as an argument."
-            )
-        return None
+        return translation.translate(error)
 
     def vjp(
         self, fn: Differentiable, primals: Arrays, variables: Arrays, *, graph: bool, watching: bool = False
