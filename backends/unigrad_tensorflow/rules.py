@@ -73,6 +73,40 @@ def _einsum(native: Any, op: Any, g: Any) -> Any:
     return native(op, g)
 
 
+def _warp(native: Any, op: Any, g: Any) -> Any:
+    """TensorFlow warps the cotangent back, which is only near the gradient. This adds it where it was read."""
+    images, transforms, output_shape = op.inputs[:3]
+    count, height, width, channels = tf.unstack(tf.shape(images))
+    # Warping an image of coordinates shows where each output pixel read, and how much of that was not filling.
+    ys, xs = tf.meshgrid(tf.range(height), tf.range(width), indexing="ij")
+    grid = tf.cast(tf.stack([ys, xs, tf.ones_like(ys)], -1), tf.float32)
+    warped = tf.raw_ops.ImageProjectiveTransformV3(
+        images=tf.broadcast_to(grid, (count, height, width, 3)),
+        transforms=transforms,
+        output_shape=output_shape,
+        fill_value=0.0,
+        interpolation=op.get_attr("interpolation"),
+        fill_mode=op.get_attr("fill_mode"),
+    )
+    y, x, share = tf.unstack(warped, 3, -1)
+    first_row, total = height * tf.range(count)[:, None, None], 0
+    for row, row_weight in _neighbours(tf.math.divide_no_nan(y, share), height):
+        for column, column_weight in _neighbours(tf.math.divide_no_nan(x, share), width):
+            weight = tf.cast(share * row_weight * column_weight, g.dtype)[..., None]
+            total += tf.math.unsorted_segment_sum(
+                g * weight, (first_row + row) * width + column, count * height * width
+            )
+    gradient = tf.ensure_shape(tf.reshape(total, (count, height, width, channels)), images.shape)
+    return [gradient] + [None] * (len(op.inputs) - 1)
+
+
+def _neighbours(place: Any, size: Any) -> list[tuple[Any, Any]]:
+    """The two indices that linear interpolation reads, each with its weight."""
+    below = tf.floor(place)
+    pairs = ((below, 1 - (place - below)), (below + 1, place - below))
+    return [(tf.clip_by_value(tf.cast(index, tf.int32), 0, size - 1), weight) for index, weight in pairs]
+
+
 def _during_pulls(rule: Any, native: Any) -> Any:
     def gradient_function(op: Any, *cotangents: Any) -> Any:
         if getattr(_thread, "pulling", False):
@@ -94,6 +128,7 @@ def install() -> None:
             raw.DepthwiseConv2dNativeBackpropFilter,
             "explicit_paddings",
         ),
+        **dict.fromkeys(("ImageProjectiveTransformV2", "ImageProjectiveTransformV3"), _warp),
         "BiasAdd": _bias,
         "BatchMatMulV2": _batch_matmul,
         "Einsum": _einsum,

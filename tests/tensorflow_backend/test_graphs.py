@@ -185,6 +185,11 @@ def test_mixed_precision():
     assert_allclose(rows[..., 0], X)
 
 
+def test_a_sparse_input_is_not_shared_quietly():
+    with pytest.raises(ug.UnigradError, match="Only dense arrays"):
+        ug.per_sample_grad(linear(), tf.sparse.from_dense(X), tf.ones((3, 1)), loss="mse")
+
+
 def test_native_tapes_keep_tensorflows_rules():
     x = tf.constant([0.3])
     assert_allclose(ug.input_grad(tf.round, x), 0)

@@ -96,6 +96,14 @@ def test_statistics_move_only_when_asked_even_while_building():
     close(value(norm.moving_mean), X.mean(0) / 2)
 
 
+def test_a_stateful_recurrence_keeps_its_state_only_when_asked():
+    layer, x = layers.SimpleRNN(2, stateful=True), X[None]
+    ug.input_grad(layer, x)
+    close(value(layer.states[0]), 0)
+    seen, _ = ug.input_grad(layer, x, update_state=True, with_value=True)
+    close(value(layer.states[0]), seen.output)
+
+
 def test_training_reaches_the_models_passed_and_no_others():
     first, second, hidden = (layers.BatchNormalization(momentum=0.5) for _ in range(3))
     hidden.build(X.shape)

@@ -41,6 +41,18 @@ LAYERS = {
     **{f"ConvLSTM{rank}": ((2, 2), [(2, *shape)]) for rank, shape in BY_RANK.items()},
     **{f"DepthwiseConv{rank}": ((2,), [BY_RANK[rank]]) for rank in ("1D", "2D")},
     **{f"SeparableConv{rank}": ((2, 2), [BY_RANK[rank]]) for rank in ("1D", "2D")},
+    **{
+        f"Random{kind}": ((0.3,), [IMAGE])
+        for kind in (
+            *("Brightness", "ColorDegeneration", "Contrast", "Erasing", "GaussianBlur", "Grayscale", "Invert"),
+            *("Perspective", "Rotation", "Sharpness", "Shear", "Zoom", "ElasticTransform"),
+        )
+    },
+    **{name: ((), [IMAGE]) for name in ("AutoContrast", "CutMix", "MixUp", "RandomFlip", "RandomColorJitter")},
+    "RandomCrop": ((3, 2), [IMAGE]),
+    "RandomTranslation": ((0.3, 0.3), [IMAGE]),
+    "MelSpectrogram": ((8, 4, 8, "hann", 16000, 2), [(16,)]),
+    "STFTSpectrogram": (("log", 4, 2, 4), [(8, 1)]),
     "Activation": (("gelu",), [VECTOR]),
     "ActivityRegularization": ((0.1,), [VECTOR]),
     "Bidirectional": (lambda: [layers.LSTM(2)], [SEQUENCE]),
@@ -66,6 +78,7 @@ LAYERS = {
 QUICK = ("BatchNormalization", "Conv2D", "Dropout", "Embedding", "Bidirectional")
 # TensorFlow or Keras computes these in float32 only.
 SINGLE = ("AveragePooling3D", "MaxPooling3D", "AdaptiveAveragePooling3D", "AdaptiveMaxPooling3D", "Resizing")
+SINGLE += ("MelSpectrogram", "RandomRotation", "RandomShear", "RandomTranslation", "RandomZoom")
 
 
 @pytest.fixture
@@ -96,6 +109,8 @@ def test_layer(name, training, precision):
         np.random.default_rng(0),
     )
     xs = [random.normal(size=(2, *s)).astype(precision) if s else np.int32([[1, 1], [4, 0]]) for s in shapes]
+    if shapes == [IMAGE]:  # Pixels, as the augmentations clip to their range.
+        xs = [np.abs(xs[0]) + 0.1]
     together = len(xs) > 1 and not name.endswith(("HeadAttention", "QueryAttention"))
 
     def plain(xs):
@@ -141,3 +156,21 @@ def test_layer(name, training, precision):
         for i in range(2):
             expected = ug.param_grad(layer, tuple(x[i : i + 1] for x in xs), loss=loss).flatten()
             np.testing.assert_allclose(rows[i], expected, atol=1e-9)
+
+
+@pytest.mark.parametrize("name", ["RandomHue", "RandomSaturation"])
+def test_a_layer_without_a_native_gradient_raises(name):
+    with pytest.raises(ug.DisconnectedError):
+        ug.input_grad(getattr(layers, name)(0.3), tf.ones((1, *IMAGE)), training=True)
+
+
+@pytest.mark.parametrize("interpolation", ["nearest", "bilinear"])
+@pytest.mark.parametrize("fill_mode", ["constant", "nearest", "reflect", "wrap"])
+def test_a_warp_has_its_true_jacobian(interpolation, fill_mode):
+    def warp(images):
+        transform = [0.8, 0.3, -1.2, -0.4, 1.3, 0.7, 0.01, 0.02]
+        return keras.ops.image.affine_transform(images, tf.constant(transform), interpolation, fill_mode)
+
+    columns = warp(tf.reshape(tf.eye(20), (20, 4, 5, 1)))  # It is linear in the image.
+    jacobian = ug.jacobian(warp, tf.ones((1, 4, 5, 1)), mode="reverse")
+    np.testing.assert_allclose(np.reshape(jacobian, (20, 20)).T, np.reshape(columns, (20, 20)), atol=1e-5)

@@ -68,6 +68,9 @@ def own_variables(layer: Any) -> Iterator[tuple[Any, Any, str]]:
         yield variable, variable, "weight"
     for variable in layer._non_trainable_variables:
         yield variable, variable, "state"
+    if isinstance(layer, keras.layers.RNN) and layer.states is not None:  # Keras lists these nowhere.
+        for variable in keras.tree.flatten(layer.states):
+            yield variable, variable, "state"
     for generator in layer._seed_generators:
         yield generator.state, generator, "random"
 
