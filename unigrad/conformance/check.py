@@ -79,13 +79,14 @@ def cases(group: str, members: Iterable[Case], calls: str, quick: str, flavours:
 
     def expand(kit: type[Kit]) -> Iterator[Check]:
         names = list(flavours(kit))
+        swap = kit.prepared_is_quicker and group not in ("call", "operator")
         for index, case in enumerate(listed):
             turn = names[index % len(names)] if names else None
             for flavour in names:
                 for call in calls.split():
                     run = partial(run_call, case=case, call=CALLS[call])
                     for prepared in (False, True):
-                        is_quick = flavour == turn and call + "+prepared" * prepared in kept
+                        is_quick = flavour == turn and call + "+prepared" * (prepared != swap) in kept
                         yield Check(group, case.name, call, flavour, prepared, run, is_quick, case.dtype)
 
     SOURCES.append(expand)

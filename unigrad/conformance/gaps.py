@@ -18,9 +18,7 @@ class Gap:
     reason: str
 
 
-GAPS = [
-    Gap("torch", r"^layer/(lstm|gru).*\.vmap", "`vmap` has no batching rule for `aten::lstm` and `aten::gru`"),
-]
+GAPS: list[Gap] = []
 
 # The gradient where there is none: unigrad returns the framework's own choice.
 KINKS: dict[str, dict[str, list[float]]] = {

@@ -46,6 +46,8 @@ class Kit(ABC):
     hosts_keras: ClassVar[bool] = False
     #: The quick run keeps one in so many of a case's quick checks, for frameworks that compile slowly.
     quick_stride: ClassVar[int] = 1
+    #: True where a direct call compiles each operator. The quick run then prepares the larger cases.
+    prepared_is_quicker: ClassVar[bool] = False
     scalar_shape: ClassVar[tuple[int, ...]] = ()
 
     #: The operators of `reference.OPS`, `without_grad(function, x)` and `argmax` (as floats).

@@ -53,6 +53,7 @@ class JaxKit(Kit):
     differentiators: ClassVar = {"grad": _grad, "jit_grad": lambda function: jax.jit(_grad(function))}
     hosts_keras = True
     quick_stride = 4
+    prepared_is_quicker = True
     ops = OPS
 
     @staticmethod
