@@ -159,7 +159,7 @@ def _takes_training(module: Any) -> bool:
 @contextmanager
 def _intercepting(name: str, module: Any, run: Run) -> Iterator[None]:
     """Gives the module `training`, and the hook its output. Python finds `__call__` on the class alone."""
-    kind, call, thread = type(module), module.__call__, threading.get_ident()
+    kind, call, thread = module.__class__, module.__call__, threading.get_ident()
     signature = inspect.signature(call) if run.training is not None and _takes_training(module) else None
     # A traced function would not run the hooks of the layers inside it.
     inner = getattr(call, "python_function", call) if run.on_layer else call

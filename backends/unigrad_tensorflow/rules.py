@@ -75,7 +75,7 @@ def _einsum(native: Any, op: Any, g: Any) -> Any:
 
 def _warp(native: Any, op: Any, g: Any) -> Any:
     """TensorFlow warps the cotangent back, which is only near the gradient. This adds it where it was read."""
-    images, transforms, output_shape = op.inputs[:3]
+    images, transforms = op.inputs[:2]
     count, height, width, channels = tf.unstack(tf.shape(images))
     # Warping an image of coordinates shows where each output pixel read, and how much of that was not filling.
     ys, xs = tf.meshgrid(tf.range(height), tf.range(width), indexing="ij")
@@ -83,7 +83,7 @@ def _warp(native: Any, op: Any, g: Any) -> Any:
     warped = tf.raw_ops.ImageProjectiveTransformV3(
         images=tf.broadcast_to(grid, (count, height, width, 3)),
         transforms=transforms,
-        output_shape=output_shape,
+        output_shape=tf.shape(g)[1:3],
         fill_value=0.0,
         interpolation=op.get_attr("interpolation"),
         fill_mode=op.get_attr("fill_mode"),

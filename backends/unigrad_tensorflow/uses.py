@@ -152,7 +152,7 @@ def _contraction(op: Any, position: int, view: View, equation: str) -> Use | Non
     groups = dict(zip(right, view.groups, strict=True))
 
     def split(labels: str, shape: Any) -> tuple[str, list[int]]:
-        axes = []
+        axes: list[tuple[str, int]] = []
         for label, size in zip(labels, shape, strict=True):
             axes += [(stored[a], view.base[a]) for a in groups[label]] if label in groups else [(label, size)]
         return "".join(label for label, _ in axes), [size for _, size in axes]

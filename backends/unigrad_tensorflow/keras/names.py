@@ -57,8 +57,8 @@ def _made_up(kind: type) -> re.Pattern[str]:
 
 def _is_named(member: Any) -> bool:
     # Keras does not record who chose a name. But a literal, as in `name="embedding"`, is interned.
-    name = member.name
-    return not _made_up(type(member)).fullmatch(name) or sys.intern("".join(name)) is name
+    name, kind = member.name, member.__class__
+    return not _made_up(kind).fullmatch(name) or sys.intern("".join(name)) is name
 
 
 # Keras's own lists of what a layer holds, and torch's, which keeps sublayers out of `vars`.
@@ -73,5 +73,5 @@ def _find_paths(holder: Any, prefix: str, wanted: set[int], paths: dict[int, lis
         elif isinstance(value, list | tuple | dict) and value and prefix.count(".") < 8:
             if prefix:
                 _find_paths(value, join(prefix, str(key)), wanted, paths)
-            elif not _BOOKKEEPING.fullmatch(key):
-                _find_paths(value, "" if key == _TORCH_CHILDREN else key, wanted, paths)
+            elif not _BOOKKEEPING.fullmatch(str(key)):
+                _find_paths(value, "" if key == _TORCH_CHILDREN else str(key), wanted, paths)

@@ -43,7 +43,7 @@ class PassScope(keras.StatelessScope):
         self.updated: set[int] = set()
         self.outer = private.get_stateless_scope()
         if isinstance(self.outer, PassScope):
-            self.losses = self.outer.losses
+            self.losses: list[Any] = self.outer.losses
 
     def get_current_value(self, variable: Any) -> Any:
         key, graph = id(variable), _current_graph()
