@@ -11,8 +11,12 @@ from unigrad.calls.products import hvp, jvp
 from unigrad.calls.projection import projected_grad
 from unigrad.calls.weights import assign, namespace, parameters
 from unigrad.datasets.mapping import map_dataset
+from unigrad.diagnosis.check import check_grad
+from unigrad.diagnosis.explain import explain
 from unigrad.errors import DisconnectedError, UnigradError, UnsupportedError
 from unigrad.grads import Grads, Value
+from unigrad.porting.compare import compare
+from unigrad.porting.copying import copy_weights
 from unigrad.registry import load
 
 __all__ = [
@@ -24,7 +28,11 @@ __all__ = [
     "Value",
     "assign",
     "batch_axis",
+    "check_grad",
     "clipped_grad",
+    "compare",
+    "copy_weights",
+    "explain",
     "grad_gram",
     "hvp",
     "input_grad",

@@ -27,7 +27,9 @@ def _flax(kind: str, layer: Any, linen: bool) -> list[Layer]:
         return [form.dense(Piece("kernel"), "bias")]
     if kind in ("LinearGeneral", "DenseGeneral") and not (layer.batch_dims if linen else layer.batch_axis):
         taken, made = np.size(layer.axis), np.size(layer.features if linen else layer.out_features)
-        return [form.dense(Piece("kernel", form.matrix(taken)), "bias", input=form.merged(taken), output=form.merged(made))]
+        return [
+            form.dense(Piece("kernel", form.matrix(taken)), "bias", input=form.merged(taken), output=form.merged(made))
+        ]
     if kind in ("Conv", "ConvTranspose"):
         transposed = kind == "ConvTranspose"
         mirrored = transposed and not layer.transpose_kernel

@@ -44,7 +44,9 @@ class TensorFlowInspector(Inspector):
             stack.enter_context(private.on_each_operation(functools.partial(_note, flow)))
             for method, by in _LEAVING.items():
                 stack.enter_context(patched(tensor, method, _leaving(flow, by, getattr(tensor, method))))
-            stack.enter_context(patched(tensor, private.EAGER_COPY, _copying(flow, getattr(tensor, private.EAGER_COPY))))
+            stack.enter_context(
+                patched(tensor, private.EAGER_COPY, _copying(flow, getattr(tensor, private.EAGER_COPY)))
+            )
             yield
 
     @contextmanager

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import inspect
 import linecache
+import os
 import sys
 import threading
 from collections.abc import Iterable, Iterator, Sequence
@@ -30,6 +31,10 @@ class Cut:
     @property
     def code(self) -> str:
         return linecache.getline(self.file or "", self.line or 0).strip()
+
+    @property
+    def brief(self) -> str:
+        return f"{self.by} at {os.path.basename(self.file)}:{self.line}" if self.file else self.by
 
     def __str__(self) -> str:
         return f"{self.by} at {self.file}:{self.line}" if self.file else self.by

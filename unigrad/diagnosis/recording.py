@@ -94,7 +94,9 @@ def input_names(call: Call) -> dict[str, int]:
 def weight_slots(models: Models, params: Any, frozen: bool = False) -> tuple[int, ...]:
     if params is not None:
         return select_params(models, params).slots
-    return tuple(i for i, slot in enumerate(models.slots) if slot.role == "weight" or (frozen and slot.role == "frozen"))
+    return tuple(
+        i for i, slot in enumerate(models.slots) if slot.role == "weight" or (frozen and slot.role == "frozen")
+    )
 
 
 def to_host(backend: Backend, array: Array | None) -> Any:
@@ -144,7 +146,9 @@ class Recorder:
         pullback = backend.vjp(forward, point.primals(wanted), point.variables(wanted), graph=False, watching=True)
         self._unpack(pullback.aux)
         weights = weigh(recording.outputs) if weigh else [np.ones(backend.shape(pullback.outputs[0]))]
-        cotangents = [backend.from_numpy(w, backend.dtype(y), y) for w, y in zip(weights, pullback.outputs, strict=True)]
+        cotangents = [
+            backend.from_numpy(w, backend.dtype(y), y) for w, y in zip(weights, pullback.outputs, strict=True)
+        ]
         gradients = (to_host(backend, gradient) for gradient in pullback.pull(list(cotangents)))
         recording.input_gradients = {name: next(gradients) for name in names}
         recording.gradients = {slot: next(gradients) for slot in slots}

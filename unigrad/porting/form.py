@@ -61,6 +61,7 @@ class Layer:
     owner: str = ""  # The native layer's dotted name.
     shape: tuple[int, ...] = ()
     order: int | None = None  # Its place in the forward pass, if known.
+    left_out: bool = False  # Whether `mapping` has taken some of its tensors away.
     turn: int | None = None  # Which of the owner's calls this is; `None` for all of them.
 
     @property

@@ -1,0 +1,210 @@
+"""`check_grad`: autograd against finite differences, along a fixed number of random directions."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+
+from unigrad import arrays, nests
+from unigrad.arguments.selection import Wanted
+from unigrad.call import Call
+from unigrad.contract.backend import Arrays, Watch
+from unigrad.diagnosis.inspectors import inspector_of
+from unigrad.diagnosis.recording import INFERENCE, Subject, input_names, to_host, weight_slots
+from unigrad.diagnosis.slopes import AGREES, KINK, NOT_FINITE, UNCLEAR, WRONG, Slope, measure
+from unigrad.errors import ArgumentError, check_choice, disconnected
+from unigrad.reports.report import Plot, Report, Row
+
+GROUPS = 4  # The parameters are checked in so many parts, so that a small faulty part is not drowned.
+_EPSILON = {"float16": 2.0**-10, "bfloat16": 2.0**-7, "float32": 2.0**-23, "complex64": 2.0**-23}
+_NUDGE = 0.03
+
+Values = list[np.ndarray]
+
+
+class GradientCheck(Report):
+    kind = "check_grad"
+    columns = ("arrays", "direction", "autograd", "finite_difference", "error", "uncertainty", "verdict")
+    plot = Plot("Relative error by direction", ("error", "uncertainty"))
+
+
+def check_grad(
+    model: Any,
+    inputs: Any,
+    targets: Any = None,
+    *,
+    loss: Any = None,
+    params: Any = None,
+    training: bool | None = False,
+    seed: int = 0,
+    backend: str | None = None,
+) -> GradientCheck:
+    """Autograd against finite differences, for the inputs and the parameters, in inference mode unless told otherwise.
+
+    Without a loss, the outputs get random weights. A kink is named, and leaves the report `ok`; a wrong rule does not.
+    """
+    check_choice("training", training, (None, True, False))
+    subject = Subject(model, inputs, targets, loss, INFERENCE if training is False else training, backend)
+    return check(subject, params, seed)
+
+
+def check(subject: Subject, params: Any = None, seed: int = 0) -> GradientCheck:
+    with np.errstate(all="ignore"):
+        return subject.within(lambda call: _check(_Objective(call, params, seed), np.random.default_rng(seed)))
+
+
+class _Objective:
+    """The loss as a function of NumPy arrays: the floating inputs, then the parameters."""
+
+    def __init__(self, call: Call, params: Any, seed: int) -> None:
+        self._call, self._backend, self._seed = call, call.backend, seed
+        inputs, slots = input_names(call), weight_slots(call.models, params)
+        if not inputs and not slots:
+            raise disconnected("something", "there is no floating input and no trainable parameter")
+        self.names, self.inputs = [*inputs, *(call.models.slots[slot].name for slot in slots)], len(inputs)
+        self._wanted, self._point = Wanted(tuple(inputs.values()), slots), call.point
+        self._natives = self._point.take(self._wanted)
+        self.start = [self._host(array) for array in self._natives]
+        self.epsilon = max(_EPSILON.get(self._backend.dtype(array), 2.0**-52) for array in self._natives)
+        self._weights: Values = []
+
+    def _host(self, array: Any) -> np.ndarray:
+        return to_host(self._backend, array).astype(complex if arrays.is_complex(self._backend, array) else float)
+
+    def _native(self, value: np.ndarray, like: Any) -> Any:
+        return self._backend.from_numpy(value, self._backend.dtype(like), like)
+
+    def _outputs(self, primals: Arrays, values: Arrays) -> Arrays:
+        call = self._call
+        outputs, seen = (call.loss_pass if call.loss else call.output_pass)(
+            self._point.moved(self._wanted, primals, values)
+        )
+        call.check_labels(seen)
+        if not self._weights:
+            random, shapes = np.random.default_rng(self._seed + 1), map(self._backend.shape, outputs)
+            self._weights = [np.ones(shape) if call.loss else random.uniform(0.5, 1.5, shape) for shape in shapes]
+            self.epsilon = max(self.epsilon, *(_EPSILON.get(self._backend.dtype(y), 0) for y in outputs))
+        return outputs
+
+    @contextmanager
+    def _at(self, values: Values) -> Iterator[tuple[Arrays, Arrays]]:
+        """The inputs and the parameters to run with."""
+        moved = {i: self._native(x, self._natives[i]) for i, x in enumerate(values) if x is not self.start[i]}
+        slots = [i for i in moved if i >= self.inputs]
+        variables, stand_ins = [self._natives[i] for i in slots], [moved[i] for i in slots]
+        with inspector_of(self._backend).substituting(variables, stand_ins) as given:
+            moved.update(zip(slots, given, strict=True))
+            natives = nests.replaced(self._natives, list(moved), moved.values())
+            yield natives[: self.inputs], natives[self.inputs :]
+
+    def value(self, values: Values) -> tuple[float, float]:
+        """The objective, and the size of its rounding error."""
+        with self._at(values) as point:
+            outputs = [self._host(output).real for output in self._outputs(*point)]
+        terms = np.concatenate([np.ravel(y * weights) for y, weights in zip(outputs, self._weights, strict=True)])
+        return float(terms.sum()), self.epsilon * float(np.linalg.norm(terms))
+
+    def gradient(self, values: Values) -> Values:
+        def forward(primals: Arrays, own: Arrays, watch: Watch) -> tuple[Arrays, Arrays]:
+            return self._outputs(primals, own), []
+
+        with self._at(values) as point:
+            pullback = self._backend.vjp(forward, *point, graph=False)
+            gradients = pullback.pull(list(map(self._native, self._weights, pullback.outputs)))
+            return [np.zeros_like(x) if g is None else self._host(g) for g, x in zip(gradients, values, strict=True)]
+
+
+class _Site:
+    """A point, with the objective and autograd's gradient there."""
+
+    def __init__(self, objective: _Objective, values: Values, random: np.random.Generator) -> None:
+        self._objective, self._values, self._random = objective, values, random
+        self.gradient = objective.gradient(values)
+        self.value, self.noise = objective.value(values)
+
+    def nudged(self) -> _Site:
+        """Near, and off any kink that this point is on."""
+        moved = [x + _NUDGE * _size(x) * self._noise(x, None) for x in self._values]
+        return _Site(self._objective, moved, self._random)
+
+    def _noise(self, like: np.ndarray, along: np.ndarray | None) -> np.ndarray:
+        signs = self._random.choice([1, -1, 1j, -1j] if like.dtype.kind == "c" else [1, -1], like.shape)
+        if along is not None:
+            signs = np.where(np.isfinite(along) & (along != 0), along / np.abs(along), signs)
+        return signs * self._random.uniform(0.5, 1.5, like.shape)
+
+    def slope(self, members: list[int], uphill: bool) -> Slope:
+        """Uphill, each element moves as its gradient says: the slope is then large, and a small error shows.
+
+        A fully random direction finds what the gradient lacks.
+        """
+        values, gradient = self._values, self.gradient
+        direction = {i: _size(values[i]) * self._noise(values[i], gradient[i] if uphill else None) for i in members}
+        terms = np.concatenate([np.ravel((gradient[i].conj() * step).real) for i, step in direction.items()])
+        held = np.sqrt(sum(np.sum(np.abs(gradient[i] * values[i]) ** 2) for i in members))
+
+        def change(step: float) -> float:
+            moved = nests.replaced(values, members, (values[i] + step * direction[i] for i in members))
+            return self._objective.value(moved)[0] - self.value
+
+        epsilon = self._objective.epsilon
+        return measure(change, float(terms.sum()), float(np.linalg.norm(terms)), epsilon, self.noise + epsilon * held)
+
+
+def _size(array: np.ndarray) -> float:
+    finite = np.abs(array[np.isfinite(array)])
+    return float(np.sqrt(np.mean(finite**2))) if finite.any() else 0.1
+
+
+def _check(objective: _Objective, random: np.random.Generator) -> GradientCheck:
+    site = _Site(objective, objective.start, random)
+    if abs(objective.value(objective.start)[0] - site.value) > 100 * site.noise:
+        raise ArgumentError(
+            "Finite differences need a function that repeats, but two passes gave different losses. "
+            "Turn dropout off with training=False, or fix the model's random seed inside it."
+        )
+    sized = [i for i, array in enumerate(objective.start) if array.size]
+    inputs, weights = [i for i in sized if i < objective.inputs], [i for i in sized if i >= objective.inputs]
+    trials = [(inputs, True), (inputs, False), (inputs, False)]
+    trials += [(part.tolist(), True) for part in np.array_split(np.array(weights, int), GROUPS)]
+    trials += [(weights, False), (weights, False)]
+    nudged, rows = functools.cache(site.nudged), []
+    for members, uphill in trials:
+        if members:
+            slope = site.slope(members, uphill)
+            verdict = slope.verdict
+            if verdict in (WRONG, NOT_FINITE) and slope.may_be_kink and np.isfinite(site.value):
+                nearby = nudged().slope(members, uphill).verdict
+                verdict = verdict if nearby in (WRONG, NOT_FINITE) else KINK if verdict == WRONG else _NAN_AT_KINK
+            rows.append(_row([objective.names[i] for i in members], uphill, slope, verdict))
+
+    findings = []
+    for verdict, says in _FINDINGS.items():
+        if names := dict.fromkeys(row["arrays"] for row in rows if row["verdict"] == verdict):
+            findings.append(says.format("; ".join(names)))
+    ok = all(row["ok"] for row in rows) and any(row["verdict"] != UNCLEAR for row in rows)
+    title = f"Autograd {'agrees' if ok else 'is not shown to agree'} with finite differences"
+    if any(row["verdict"] == WRONG for row in rows):
+        title = "Autograd differs from finite differences"
+    return GradientCheck(ok, title, findings, rows, {"loss": site.value})
+
+
+def _row(names: list[str], uphill: bool, slope: Slope, verdict: str) -> Row:
+    label = ", ".join(names) if len(names) < 3 else f"{names[0]} to {names[-1]}"
+    values = (label, "uphill" if uphill else "random", slope.claimed, slope.measured, slope.error, slope.uncertainty)
+    row = dict(zip(GradientCheck.columns, (*values, verdict), strict=True))
+    return row | {"names": names, "ok": verdict in (AGREES, KINK, UNCLEAR)}
+
+
+_NAN_AT_KINK = "NaN at a kink"
+_FINDINGS = {
+    WRONG: "A wrong rule or a cut path lies between the loss and: {}. ug.explain shows cuts.",
+    NOT_FINITE: "The loss or its gradient is NaN or infinite for: {}. ug.explain shows where that begins.",
+    _NAN_AT_KINK: "The gradient is not finite at this point, a kink such as a norm at 0, and right next to it: {}.",
+    KINK: "This point is on a kink, where the slope differs on the two sides and the framework picks a value: {}.",
+    UNCLEAR: "Rounding hides the slope for: {}. Check those in float64.",
+}

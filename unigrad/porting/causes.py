@@ -1,0 +1,162 @@
+"""The likely cause of the first difference, in a sentence."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+
+import numpy as np
+
+from unigrad.porting import agreement, form
+from unigrad.porting.side import Side
+from unigrad.porting.stations import Both, Station
+
+_erf = np.vectorize(math.erf, otypes=[float])
+_SAMPLE = 2048  # Elements that a guess is tried on.
+_FUNCTIONS: dict[str, Callable[[np.ndarray], np.ndarray]] = {
+    "no activation": lambda x: x,
+    "ReLU": lambda x: np.maximum(x, 0),
+    "the exact GELU": lambda x: x / 2 * (1 + _erf(x / math.sqrt(2))),
+    "the tanh approximation of GELU": lambda x: x / 2 * (1 + np.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x**3))),
+    "SiLU": lambda x: x / (1 + np.exp(-x)),
+    "tanh": np.tanh,
+    "a sigmoid": lambda x: 1 / (1 + np.exp(-x)),
+    "ELU": lambda x: np.where(x > 0, x, np.expm1(x)),
+    "softplus": lambda x: np.logaddexp(x, 0),
+    "ReLU6": lambda x: np.clip(x, 0, 6),
+    **{f"leaky ReLU of slope {s}": lambda x, s=s: np.maximum(x, s * x) for s in (0.01, 0.1, 0.2, 0.3)},  # type: ignore[misc]
+}
+
+
+def forward_cause(station: Station, earlier: Sequence[Station], a: Side, b: Side, tolerance: float) -> str:
+    arrives = station.input_error is not None and not station.input_error <= tolerance
+    both = station.inputs if arrives else station.outputs
+    assert both
+    if broken := [side.role for side, array in zip((a, b), both, strict=True) if np.isnan(array).any()]:
+        return f"it {'gets' if arrives else 'gives'} NaN in the {' and the '.join(broken)}"
+    if station.pair and not arrives:
+        if found := next(_in_layer(station, a, b, tolerance), None):
+            return found
+        if station.inputs:
+            return _relation(both, tolerance) or "its input and weights agree, so the layer computes something else"
+    elif both[0].shape != both[1].shape:
+        return f"its shape is {both[0].shape} in the {a.role} and {both[1].shape} in the {b.role}"
+    if not arrives:  # Weights that show nowhere else, as those inside attention or a position table.
+        earlier = [*earlier, station]
+    for other in earlier:
+        if other.pair and other.outputs is None and (found := next(_in_layer(other, a, b, tolerance), None)):
+            return f"in {other.a!r}, {found}"
+    values = [(f"the input of {s.a!r}", s.inputs) for s in earlier if s.inputs]
+    values += [(repr(s.a), s.outputs) for s in earlier if s.outputs and s is not station]
+    found = _recomputed(both, values, (a.role, b.role), tolerance) or _relation(both, tolerance)
+    if station.inputs and not arrives:
+        return found or "its input agrees, so the layer computes something else"
+    previous = next((s.a for s in reversed(earlier) if s.outputs and s is not station), None)
+    where = f"the difference arises between {previous!r} and it" if previous else "the difference arises before it"
+    return f"{where}: {found}" if found else where
+
+
+def _in_layer(station: Station, a: Side, b: Side, tolerance: float) -> Iterator[str]:
+    assert station.pair
+    ours, theirs = station.pair
+    for role in {**ours.tensors, **theirs.tensors}:
+        held = [(side, x.read(role, side.values)) for side, x in ((a, ours), (b, theirs)) if role in x.tensors]
+        if len(held) == 1:
+            if np.any(held[0][1] != form.default(role)) and not (ours.left_out or theirs.left_out):
+                yield f"only the {held[0][0].role} has a {role}"
+        elif not agreement.error(first := held[0][1], second := held[1][1]) <= tolerance:
+            turned = first.ndim > 1 and agreement.error(first, second.swapaxes(-1, -2)) <= tolerance
+            if turned:
+                yield f"its {role} is transposed in the {b.role}"
+            else:
+                yield f"its {role} differs: {_relation((first, second), tolerance) or 'was it copied? See ug.copy_weights'}"
+    for name, value in ours.settings.items():
+        other = theirs.settings[name]
+        if value != other:
+            hint = (
+                '; "same" pads one side more where the total is odd'
+                if name == "padding" and "same" in (value, other)
+                else ""
+            )
+            yield f"its {name} is {value} in the {a.role} and {other} in the {b.role}{hint}"
+    if station.kind.endswith("convolution") and not station.inputs:
+        yield "its weights agree, but its input is padded differently"
+
+
+def _relation(both: Both, tolerance: float) -> str | None:
+    ours, theirs = both
+    if ours.shape != theirs.shape or ours.size < 2:
+        return None
+    if agreement.error(np.sort(ours, axis=None), np.sort(theirs, axis=None)) <= tolerance:
+        return "the values are the same, in another order"
+    ratio = float(np.vdot(ours, theirs).real / (np.vdot(ours, ours).real or math.inf))
+    if ratio and agreement.error(ours * ratio, theirs) <= 4 * tolerance:
+        return f"the second is the first times {ratio:.4g}"
+    return None
+
+
+def _recomputed(both: Both, values: list[tuple[str, Both]], roles: tuple[str, str], tolerance: float) -> str | None:
+    """Finds each model's value as an activation of an earlier one, or of the sum of two."""
+    picked = np.random.default_rng(0).integers(both[0].size, size=min(both[0].size * 4, _SAMPLE))
+    sources = [
+        (name, own[0].flat[picked].astype(float)) for name, own in reversed(values) if own[0].shape == both[0].shape
+    ]
+    recent = sources[:3]
+    sums = [((name,), x) for name, x in recent] + [((m, n), x + y) for m, x in recent for n, y in sources if m != n]
+
+    def recipe(array: np.ndarray) -> tuple[str, tuple[str, ...]] | None:
+        wanted = array.flat[picked]
+        with np.errstate(all="ignore"):
+            trials = (
+                (agreement.error(wanted, f(x)), name, terms) for terms, x in sums for name, f in _FUNCTIONS.items()
+            )
+            close = [trial for trial in trials if trial[0] <= tolerance]
+        best = min(close, key=lambda trial: (len(trial[2]), trial[0]), default=None)
+        return best and (best[1], best[2])
+
+    if both[0].dtype.kind == "c":
+        return None
+    ours, theirs = map(recipe, both)
+    if not ours or not theirs:
+        return None
+    if len(ours[1]) != len(theirs[1]):
+        longer = int(len(theirs[1]) > len(ours[1]))
+        terms = " + ".join((ours, theirs)[longer][1])
+        return f"a residual connection is missing in the {roles[1 - longer]}; the {roles[longer]} has {terms}"
+    if ours[0] != theirs[0]:
+        return f"the {roles[0]} applies {ours[0]} and the {roles[1]} {theirs[0]}"
+    return f"the {roles[0]} uses {' + '.join(ours[1])} and the {roles[1]} {' + '.join(theirs[1])}"
+
+
+def parameter_cause(station: Station, stations: Sequence[Station], a: Side, b: Side) -> str | None:
+    if station.frozen:
+        return f"it is frozen in the {station.frozen}"
+    assert station.pair
+    for other in stations:
+        if other.pair and other.pair is not station.pair:
+            shared = [bool(x.slots & y.slots) for x, y in zip(station.pair, other.pair, strict=True)]
+            fused = any(x.owner == y.owner and x.part != y.part for x, y in zip(station.pair, other.pair, strict=True))
+            if shared[0] != shared[1] and not fused:
+                tied, untied = (a, b) if shared[0] else (b, a)
+                return (
+                    f"its weights are tied to those of {other.a!r} in the {tied.role}, and untied in the {untied.role}"
+                )
+    return None
+
+
+def on_kink(station: Station, tolerance: float) -> str | None:
+    """Gradients that differ only where the value is exactly one number, as `abs` and `maximum` do at 0."""
+    if not station.gradients or not station.outputs:
+        return None
+    differs = ~(agreement.errors(*station.filled_gradients()) <= tolerance)
+    values = np.unique(station.outputs[0][differs])
+    if differs.all() or not 0 < len(values) <= 2 or np.any(values != np.round(values, 2)):
+        return None
+    at = " or ".join(f"{value + 0:g}" for value in values)
+    return (
+        f"the gradients differ only where the value is exactly {at}: a kink, where the two follow different conventions"
+    )
+
+
+def gradient_relation(station: Station, tolerance: float) -> str | None:
+    return _relation(station.filled_gradients(), tolerance) if station.gradients else None
