@@ -146,8 +146,16 @@ class GraphPullback(Pullback):
         stack = contextlib.ExitStack()
         for node in nodes(self.outputs, self._since, self._targets):
             if isinstance(node, torch.autograd.function.BackwardCFunction):
+                stack.enter_context(node.register_prehook(_make_recorded))
                 stack.enter_context(node.register_hook(_require_recorded(node.name())))
         return stack
+
+
+def _make_recorded(cotangents: Sequence[Any]) -> tuple[Any, ...]:
+    """So that a backward rule which is differentiable shows it in its results."""
+    if private.transforms_active():
+        return tuple(cotangents)
+    return tuple(c if c is None or c.requires_grad else stand_in(c, False) for c in cotangents)
 
 
 def _require_recorded(name: str) -> Callable[[Sequence[Any], Sequence[Any]], None]:

@@ -1,5 +1,6 @@
-"""Two torch functions that are replaced while a pass is recorded, for the recording thread alone."""
+"""What is changed in torch while a pass is recorded."""
 
+import sys
 import threading
 from typing import Any
 
@@ -19,11 +20,15 @@ class repairs:
         if self._outermost:
             repairs.thread = threading.get_ident()
             CheckpointFunction.apply, torch.group_norm = _checkpoint, _group_norm
+            # A compiled backward pass can run only once, and has no derivative. The stance is set when it is made.
+            self._stance = torch.compiler.set_stance("force_eager") if "torch._dynamo" in sys.modules else None
 
     def __exit__(self, *error: object) -> None:
         if self._outermost:
             repairs.thread, torch.group_norm = None, _native_group_norm
             del CheckpointFunction.apply
+            if self._stance:
+                self._stance.__exit__(None, None, None)
 
 
 def _checkpoint(fn: Any, preserve_rng_state: bool, *args: Any) -> Any:

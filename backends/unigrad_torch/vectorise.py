@@ -10,6 +10,7 @@ from torch.overrides import TorchFunctionMode
 from unigrad.contract.backend import Arrays
 from unigrad.errors import Defeated
 from unigrad_torch import private, unfused
+from unigrad_torch.repairs import repairs
 
 _READS = (torch.Tensor.__bool__, torch.Tensor.item, torch.Tensor.__int__, torch.Tensor.__index__)
 
@@ -29,7 +30,7 @@ class Vectorised(TorchFunctionMode):
         self.size = len(batch[0])
         # Checkpointing would run layers again after `vmap` has ended.
         no_checkpoints = torch.autograd.graph.disable_saved_tensors_hooks("checkpointing cannot be vectorised")
-        with private.quiet_vmap(), no_checkpoints:
+        with private.quiet_vmap(), no_checkpoints, repairs():
             return torch.func.vmap(one, randomness="different")(*batch)
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:

@@ -59,7 +59,7 @@ class Backend(ABC):
 
     name: str
     framework: ModuleType
-    xp: Any  # The array API subset in docs/backends.md.
+    xp: Any  # The array API subset in docs/architecture.md.
     immutable = False  # Whether parameters are values in a nest, with no identity, as in JAX.
 
     # Arrays
