@@ -99,7 +99,8 @@ class _Watcher:
         self._caught: Gradients = []
 
     def start(self, anchor: Array | None) -> Watch:
-        self._caught = caught = []
+        caught: Gradients = []
+        self._caught = caught
 
         def watch(array: Array) -> Array:
             caught.append(None)

@@ -85,7 +85,7 @@ class JaxBackend(Backend):
 
     def capacity(self, like: Array) -> int:
         devices = like.devices() if self.is_concrete(like) else jax.local_devices()[:1]
-        limits = [(device.memory_stats() or {}).get("bytes_limit") for device in devices]
+        limits = [(device.memory_stats() or {}).get("bytes_limit", 0) for device in devices]
         return sum(limits) if all(limits) else memory.host_capacity()
 
     def open_nest(self, value: object) -> tuple[Sequence[str], list[Any], Any] | None:

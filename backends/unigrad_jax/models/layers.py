@@ -46,7 +46,7 @@ class Watcher:
 
     def attach(self, name: str, copy: Any) -> None:
         """Make a layer's own copy report here. The mark is its class, which outlives a trip through `vmap`."""
-        object.__setattr__(copy, "__class__", _reporting(type(copy), name, self._depth))
+        object.__setattr__(copy, "__class__", _reporting(copy.__class__, name, self._depth))
 
     @contextmanager
     def active(self) -> Iterator[None]:

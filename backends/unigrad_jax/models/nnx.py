@@ -92,7 +92,7 @@ class NnxModule(Module):
 
     def static(self) -> Hashable:
         if isinstance(self._model, nnx.Variable):
-            return type(self._model)
+            return self._model.var_type
         return tuple(map(Same, (self._model, *self._layers.values())))
 
     @contextmanager
