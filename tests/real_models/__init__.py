@@ -1,0 +1,1 @@
+"""unigrad on models that were written for other purposes."""
