@@ -24,9 +24,7 @@ def test_recipe(name, backend):
 
 def test_demo_agrees_on_the_fast_paths_and_saves_its_picture(tmp_path):
     results = importlib.import_module("demo").main()
-    methods = {
-        backend: result.method for (backend, call), result in results.items() if call == "per_sample_grad"
-    }
+    methods = {backend: result.method for (backend, call), result in results.items() if call == "per_sample_grad"}
     assert len(methods) == 4 and set(methods.values()) <= {"factored", "vmap"}, methods
     assert (tmp_path / "build" / "demo.png").read_bytes().startswith(b"\x89PNG")
 

@@ -100,8 +100,8 @@ def accuracy(backend, model, x, y):
 
 def save_images(name, rows, titles=None):
     """Write build/`name`.png. `rows` maps a label to images; those with a sign are red and blue."""
-    count = len(next(iter(rows.values())))
-    figure = Figure(figsize=(1.1 * count + 1.4, 1.15 * len(rows) + 0.2), layout="constrained")
+    count, height, width = next(iter(rows.values())).shape
+    figure = Figure(figsize=(1.1 * count + 1.4, 1.15 * len(rows) * height / width + 0.2), layout="constrained")
     for line, (label, images) in zip(figure.subplots(len(rows), count), rows.items(), strict=True):
         line[0].set_ylabel(label, rotation=0, ha="right", va="center")
         for index, (axes, image) in enumerate(zip(line, images, strict=True)):

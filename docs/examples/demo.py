@@ -37,7 +37,7 @@ def main():
     print(f"Training a small CNN with {first}, and loading its weights into {', '.join(BACKENDS[1:])}.")
     weights = trained_weights(first)
 
-    table = Table("backend", "accuracy", "call", "time", f"difference from {first}", "method")
+    table = Table("backend", "accuracy", "call", "time", "difference", "method")
     results = {}
     for backend in BACKENDS:
         model = load(backend, cnn(backend), weights)
@@ -52,7 +52,7 @@ def main():
             table.add_row(*heading, name, f"{seconds * 1e3:.1f} ms", f"{difference:.1e}", method)
             heading = "", ""
         table.add_section()
-    print(f"Direct calls on {len(x)} test digits, NumPy in and NumPy out; differences are relative, in L2:")
+    print(f"Direct calls on {len(x)} test digits, NumPy in and out; the difference from {first} is relative, in L2:")
     Console().print(table)
 
     shown = [np.flatnonzero(y == digit)[0] for digit in range(10)]

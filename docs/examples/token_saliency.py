@@ -35,9 +35,7 @@ def main(backend):
     adam(model, lambda: step(*next(data)).flatten(), steps=60, rate=0.05)
 
     tokens, labels, places = reviews(64, rng)
-    vectors, grads = ug.layer_grad(model, tokens, labels, loss="cross_entropy", layers="embedding")[
-        "embedding"
-    ]
+    vectors, grads = ug.layer_grad(model, tokens, labels, loss="cross_entropy", layers="embedding")["embedding"]
     saliency = np.abs((vectors * grads).sum(-1))  # gradient times input
     hits = saliency.argmax(1) == places
     print(f"  the verdict is the most salient word in {hits.sum()} of {len(hits)} reviews")
@@ -45,9 +43,7 @@ def main(backend):
 
     figure = Figure(figsize=(7, 2.4), layout="constrained")
     axes = figure.subplots()
-    axes.imshow(
-        saliency[:6] / saliency[:6].sum(1, keepdims=True), cmap="Oranges", vmin=0, vmax=1.2, aspect="auto"
-    )
+    axes.imshow(saliency[:6] / saliency[:6].sum(1, keepdims=True), cmap="Oranges", vmin=0, vmax=1.2, aspect="auto")
     for (row, column), word in np.ndenumerate(WORDS[tokens[:6]]):
         axes.text(column, row, word, ha="center", va="center")
     axes.set(xticks=[], yticks=[], title="Each word's share of the saliency, one review to a row")

@@ -31,9 +31,7 @@ def parse():
     add("--run", default=uuid.uuid4().hex, help=argparse.SUPPRESS)
     options = parser.parse_args()
     options.size = options.size or (["tiny"] if options.check else SIZES)
-    options.folder = options.folder or ROOT / "build" / (
-        "benchmarks-check" if options.check else "benchmarks"
-    )
+    options.folder = options.folder or ROOT / "build" / ("benchmarks-check" if options.check else "benchmarks")
     options.folder = options.folder.resolve()
     if options.check:
         options.seconds = 0

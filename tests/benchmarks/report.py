@@ -95,9 +95,5 @@ def _machine():
     info = Path("/proc/cpuinfo")
     names = [line for line in info.read_text().splitlines() if "model name" in line] if info.exists() else []
     processor = names[0].partition(": ")[2] if names else platform.machine()
-    versions = ", ".join(
-        f"{d.name} {d.version}" for name in PACKAGES for d in metadata.distributions(name=name)
-    )
-    return (
-        f"Measured on {os.cpu_count()} cores of {processor}, Python {platform.python_version()}, {versions}."
-    )
+    versions = ", ".join(f"{d.name} {d.version}" for name in PACKAGES for d in metadata.distributions(name=name))
+    return f"Measured on {os.cpu_count()} cores of {processor}, Python {platform.python_version()}, {versions}."

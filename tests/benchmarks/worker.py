@@ -35,9 +35,7 @@ def work(backend, options):
     os.environ.setdefault("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0")
     wait = workload.native(backend).wait
     gc.freeze()
-    done = {
-        result.path(options.folder) for result in results.read(options.folder) if result.run == options.run
-    }
+    done = {result.path(options.folder) for result in results.read(options.folder) if result.run == options.run}
     for group, cell in chosen_cells(backend, options):
         result = results.Result(group, backend, cell.call, cell.model, cell.size, options.run)
         if result.path(options.folder) in done:
@@ -62,8 +60,6 @@ def _line(result):
         if name := result.fastest(role):
             parts.append(f"{role if role in OURS else name} {milliseconds(result.seconds(role))} ms")
     parts += [
-        f"left out {name} ({way['error'][:70]})"
-        for name, way in result.errors().items()
-        if way["role"] not in OURS
+        f"left out {name} ({way['error'][:70]})" for name, way in result.errors().items() if way["role"] not in OURS
     ]
     return f"{result.label}: {' | '.join(parts) or 'agree'}"

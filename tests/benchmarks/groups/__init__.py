@@ -14,9 +14,7 @@ from ..specs import MODELS, SIZES
 
 
 def load():
-    modules = {
-        m.name: importlib.import_module(f"{__name__}.{m.name}") for m in pkgutil.iter_modules(__path__)
-    }
+    modules = {m.name: importlib.import_module(f"{__name__}.{m.name}") for m in pkgutil.iter_modules(__path__)}
     return dict(sorted(modules.items(), key=lambda item: item[1].ORDER))
 
 

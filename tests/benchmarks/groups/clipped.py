@@ -32,9 +32,7 @@ TARGETS = [
         at_most=1.3,
         where=lambda result: result.model != "cnn",
     ),
-    Target(
-        "The same, CNN", cost("prepared", "batch"), at_most=1.7, where=lambda result: result.model == "cnn"
-    ),
+    Target("The same, CNN", cost("prepared", "batch"), at_most=1.7, where=lambda result: result.model == "cnn"),
     *direct_targets("clipped_grad"),
 ]
 

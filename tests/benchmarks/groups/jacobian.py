@@ -13,18 +13,14 @@ from . import grid
 TITLE = "Jacobians"
 ORDER = 60
 TARGETS = [
-    Target(
-        "Speed of prepared `jacobian` over the best native way", speedup("prepared", *PEERS), at_least=0.95
-    ),
+    Target("Speed of prepared `jacobian` over the best native way", speedup("prepared", *PEERS), at_least=0.95),
     Target(
         "Speed of prepared `jacobian` over the framework's standard call",
         speedup("prepared", "standard"),
         at_least=2,
         mean=True,
     ),
-    Target(
-        "Speed of direct `jacobian` over the best uncompiled way", speedup("direct", *UNCOMPILED), at_least=1
-    ),
+    Target("Speed of direct `jacobian` over the best uncompiled way", speedup("direct", *UNCOMPILED), at_least=1),
 ]
 
 

@@ -9,15 +9,11 @@ from . import grid
 
 TITLE = "A pretrained language model"
 ORDER = 35
-TARGETS = [
-    Target("Speed of direct norms on distilgpt2 over the loop", speedup("direct", "eager"), at_least=2.5)
-]
+TARGETS = [Target("Speed of direct norms on distilgpt2 over the loop", speedup("direct", "eager"), at_least=2.5)]
 
 
 def cells(backend):
-    return grid(
-        backend, ways, ["per_sample_norm"], ["distilgpt2"], ["tiny", "large"] if backend == "torch" else []
-    )
+    return grid(backend, ways, ["per_sample_norm"], ["distilgpt2"], ["tiny", "large"] if backend == "torch" else [])
 
 
 def ways(backend, call, model, size):
@@ -25,9 +21,7 @@ def ways(backend, call, model, size):
     import transformers
 
     if size == "tiny":
-        config = transformers.GPT2Config(
-            vocab_size=50, n_embd=8, n_layer=1, n_head=2, bos_token_id=0, eos_token_id=0
-        )
+        config = transformers.GPT2Config(vocab_size=50, n_embd=8, n_layer=1, n_head=2, bos_token_id=0, eos_token_id=0)
         gpt = transformers.GPT2LMHeadModel(config).eval()
     else:
         gpt = transformers.AutoModelForCausalLM.from_pretrained("distilbert/distilgpt2")

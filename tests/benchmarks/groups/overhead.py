@@ -17,9 +17,7 @@ def added_microseconds(result):
     return (direct - eager) * 1e6 if direct and eager else None
 
 
-TARGETS = [
-    Target("Time that a direct call adds on a tiny function", added_microseconds, at_most=100, unit=" µs")
-]
+TARGETS = [Target("Time that a direct call adds on a tiny function", added_microseconds, at_most=100, unit=" µs")]
 
 
 def cells(backend):

@@ -33,9 +33,7 @@ _FIGURE = speedup("prepared", *PEERS)
 TARGETS = [
     Target(_TEXT, _FIGURE, at_least=2, mean=True),
     *(
-        Target(
-            f"The same, on {name}", _FIGURE, at_least=bound, mean=True, where=lambda r, b=name: r.backend == b
-        )
+        Target(f"The same, on {name}", _FIGURE, at_least=bound, mean=True, where=lambda r, b=name: r.backend == b)
         for name, bound in {"torch": 2, "tensorflow": 1.2, "mxnet": 2, "jax": 2}.items()
     ),
     Target(_TEXT, _FIGURE, at_least=0.95),

@@ -24,9 +24,7 @@ def mlp(spec):
 
 def cnn(spec):
     *channels, hidden = spec.widths
-    layers = [
-        m for count in channels for m in (nn.Conv2D(count, 3, padding=1, activation="relu"), nn.MaxPool2D())
-    ]
+    layers = [m for count in channels for m in (nn.Conv2D(count, 3, padding=1, activation="relu"), nn.MaxPool2D())]
     return sequence([*layers, nn.Dense(hidden, "relu"), nn.Dense(CLASSES)])
 
 
@@ -44,9 +42,7 @@ class Block(nn.HybridBlock):
             for part in F.split(self.qkv(self.norm1(x)), 3, axis=2)
         )
         mixed = F.batch_dot(F.softmax(F.batch_dot(q, k, transpose_b=True) * self.scale), v)
-        x = x + self.out(
-            mixed.reshape((-4, -1, self.heads, 0, 0)).transpose((0, 2, 1, 3)).reshape((0, 0, -3))
-        )
+        x = x + self.out(mixed.reshape((-4, -1, self.heads, 0, 0)).transpose((0, 2, 1, 3)).reshape((0, 0, -3)))
         return x + self.down(self.up(self.norm2(x)))
 
 

@@ -62,9 +62,7 @@ class Workload:
         net.initialize(mx.init.Zero())
         with autograd.train_mode():  # inference reorders a kernel for oneDNN, and `set_data` can then fail
             net(self.x[:1])
-        for copy, param in zip(
-            net.collect_params().values(), self.model.collect_params().values(), strict=True
-        ):
+        for copy, param in zip(net.collect_params().values(), self.model.collect_params().values(), strict=True):
             copy.set_data(param.data())
             copy.grad_req = grad_req
         net.hybridize(hybridized, static_alloc=True, static_shape=True)
@@ -145,9 +143,7 @@ class Workload:
 
     def grad_gram(self):
         def gram(net):
-            return nd.add_n(
-                *(nd.dot(row.flatten(), row.flatten(), transpose_b=True) for row in self._stacked(net))
-            )
+            return nd.add_n(*(nd.dot(row.flatten(), row.flatten(), transpose_b=True) for row in self._stacked(net)))
 
         return self.both("loop", gram, "write")
 

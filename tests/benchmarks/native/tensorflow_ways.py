@@ -101,9 +101,7 @@ class Workload:
             with tf.GradientTape(watch_accessed_variables=False) as tape:
                 tape.watch(x)
                 output = self.model(x)
-            return gradient(
-                lambda cotangent: tape.gradient(output, x, cotangent) * tangent, tf.zeros_like(output)
-            )
+            return gradient(lambda cotangent: tape.gradient(output, x, cotangent) * tangent, tf.zeros_like(output))
 
         args = self.x, self.tangent
         return [

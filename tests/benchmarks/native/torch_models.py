@@ -19,9 +19,7 @@ def cnn(spec):
     for a, b in pairwise([spec.sample[0], *channels]):
         layers += [nn.Conv2d(a, b, 3, padding=1), nn.ReLU(), nn.MaxPool2d(2)]
     features = channels[-1] * (spec.sample[1] >> len(channels)) ** 2
-    return nn.Sequential(
-        *layers, nn.Flatten(), nn.Linear(features, hidden), nn.ReLU(), nn.Linear(hidden, CLASSES)
-    )
+    return nn.Sequential(*layers, nn.Flatten(), nn.Linear(features, hidden), nn.ReLU(), nn.Linear(hidden, CLASSES))
 
 
 class Block(nn.Module):

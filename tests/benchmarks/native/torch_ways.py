@@ -131,9 +131,7 @@ class Workload:
         """The ways to `then(per-sample gradients)`."""
 
         def vmapped():
-            rows = func.vmap(func.grad(self.loss), (None, 0, 0))(
-                self.weights, self.x[:, None], self.y[:, None]
-            )
+            rows = func.vmap(func.grad(self.loss), (None, 0, 0))(self.weights, self.x[:, None], self.y[:, None])
             return then(list(rows.values()))
 
         def way(name, build):
