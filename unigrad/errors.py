@@ -44,6 +44,14 @@ class Defeated(Exception):
     """A fast path cannot run this model. The core catches it and takes a slower one."""
 
 
+class Diverged(Defeated):
+    """The samples take different branches. Those between two `cuts` agree, and can be vectorised together."""
+
+    def __init__(self, cuts: list[int]) -> None:
+        super().__init__("the model branches on a value that differs between samples")
+        self.cuts = cuts
+
+
 def batch_statistics(layer: str) -> BatchStatisticsError:
     return BatchStatisticsError(
         f"Per-sample results need independent samples, but layer {layer!r} is using batch statistics. "

@@ -11,6 +11,7 @@ from unigrad import nests
 from unigrad.arguments.models import Models
 from unigrad.arguments.selection import Wanted
 from unigrad.contract.backend import Array, Arrays, Backend
+from unigrad.errors import Diverged
 from unigrad.keys import static_key
 
 CACHE_SIZE = 32
@@ -103,7 +104,11 @@ class Prepared:
         else:
             self.remember(key, (compiled, packer))
             return packer.unpack(results)
-        result = fn(point)
+        try:
+            result = fn(point)
+        except Diverged:
+            self.remember(key, False)
+            raise
         self.remember(key, False)
         return result
 

@@ -37,9 +37,7 @@ def _with_scalars(function: Any) -> Any:
     return wrapped
 
 
-xp = types.SimpleNamespace(
-    **{name: getattr(compat, name) for name in compat.__all__ if hasattr(compat, name) and not name.startswith("_")}
-)
+xp = types.SimpleNamespace(**{name: getattr(compat, name) for name in dir(compat) if not name.startswith("_")})
 vars(xp).update(
     clip=_clip,
     maximum=_with_scalars(torch.maximum),

@@ -8,7 +8,7 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 from unigrad.contract.backend import Arrays
-from unigrad.errors import Defeated
+from unigrad.errors import Diverged
 from unigrad_torch import private, unfused
 from unigrad_torch.repairs import repairs
 
@@ -39,8 +39,9 @@ class Vectorised(TorchFunctionMode):
     def apply(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         if func in _READS and self.is_batched(args[0]):
             values = self.whole(args[0])
-            if not (values == values[0]).all():
-                raise Defeated("the model branches on a value that differs between samples")
+            changes = (values[1:] != values[:-1]).flatten()
+            if changes.any():
+                raise Diverged((changes.nonzero().flatten() + 1).tolist())
             return func(values[0])
         if func is torch.nn.functional.scaled_dot_product_attention and self.at_top():
             return self._attention(*args, **kwargs)

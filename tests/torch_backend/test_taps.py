@@ -41,7 +41,7 @@ MODELS = {
     "vector": lambda: Uses(lambda x, w: x @ w, (8,)),
     "batch of weights": lambda: Uses(lambda x, w: x.unsqueeze(1) @ w, (2, 8, 9)),
     "transposed": lambda: Uses(lambda x, w: x @ w.T + x @ w, (8, 8)),
-    "reshaped and permuted": lambda: Uses(lambda x, w: torch.einsum("bti,hid->bthd", x, w.view(8, 2, 5).permute(1, 0, 2)), (8, 10)),
+    "reshaped and permuted": lambda: Uses(lambda x, w: x[:, None] @ w.view(8, 2, 5).permute(1, 0, 2), (8, 10)),
     "einsum over two axes": lambda: Uses(lambda x, w: torch.einsum("iot,bti->bo", w, x), (8, 9, 3)),
     "einsum with a summed axis": lambda: Uses(lambda x, w: torch.einsum("bti,io->bo", x, w), (8, 9)),
     "addmm": lambda: Uses(lambda x, w, b: torch.addmm(b, x.view(-1, 8), w).view(-1, 3, 9), (8, 9), (9,)),
@@ -131,3 +131,13 @@ def test_no_vectorised_tensor_stays_in_the_model():
     model = Remembers(2, 2)
     ug.per_sample_grad(model, np.ones((3, 2)), method="factored")
     assert not hasattr(model, "last")
+
+
+def test_samples_that_take_another_branch_stay_factored():
+    model = Uses(lambda x, v, w: x @ v if x.sum() > 0 else x @ w, (8, 8), (8, 8))
+    x = torch.rand(6, 8) * torch.tensor([1, 1, -1, 1, 1, 1])[:, None]
+    for call in (ug.prepare(ug.per_sample_grad, model), lambda x: ug.per_sample_grad(model, x)):
+        rows = call(x)
+        assert rows.method == "factored"
+        torch.testing.assert_close(rows["weights.0"], x.clamp(min=0)[:, :, None].expand(6, 8, 8))
+        torch.testing.assert_close(rows["weights.1"], x.clamp(max=0)[:, :, None].expand(6, 8, 8))

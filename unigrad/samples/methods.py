@@ -11,7 +11,7 @@ from unigrad.arguments.selection import Wanted
 from unigrad.call import Call, Seen
 from unigrad.contract.backend import Array, Arrays
 from unigrad.derivatives import Function
-from unigrad.errors import BatchStatisticsError, Defeated, TooLargeError, UnsupportedError, check_choice
+from unigrad.errors import BatchStatisticsError, Defeated, Diverged, TooLargeError, UnsupportedError, check_choice
 from unigrad.samples.batch import Batch, Split, as_stacked, check_chunk_size, first_state, joined, merged
 from unigrad.samples.factors import Dense, Factors
 from unigrad.samples.rules import factorise
@@ -61,6 +61,7 @@ class Samples:
         self._plan, self._asked = _Plan(wanted, self.batch.split, jacobian, frugal), method
         self.step, self.method = min(chunk_size or self.size, self.size), method
         shapes = tuple(call.backend.shape(call.point.leaves[i]) for i in self.batch.split.positions)
+        self._cuts: list[int] = []  # Samples that must begin a chunk.
         self._key = (self._plan, method, chunk_size, shapes)
         if call.prepared:
             self.step, self.method = call.prepared.recall(self._key) or (self.step, method)
@@ -97,7 +98,8 @@ class Samples:
 
     def _tapped(self, start: int, reduce: Reduce, static: tuple[Hashable, ...]) -> tuple[int, Any] | None:
         """`None` after choosing another way to try."""
-        count, rules = min(self.step, self.size - start), self.method == "factored"
+        stop = min(start + self.step, self.size, *(cut for cut in self._cuts if cut > start))
+        count, rules = stop - start, self.method == "factored"
         try:
             return count, self.call.staged(
                 _tap, self.batch.rows(start, start + count), self._plan, rules, reduce, static
@@ -108,6 +110,10 @@ class Samples:
         except (BatchStatisticsError, TooLargeError):
             raise
         except Exception as error:
+            # Padding makes a few samples differ, for one. If most do, a loop is faster.
+            if isinstance(error, Diverged) and len(self._cuts) + len(error.cuts) <= max(4, self.size // 3):
+                self._cuts += [start + cut for cut in error.cuts]
+                return None
             log.debug("looping over the samples: %r", error, exc_info=True)
             failure = error
         if self._asked != "auto":
