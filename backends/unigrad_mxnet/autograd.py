@@ -1,13 +1,13 @@
 """Pullbacks through MXNet's own backward pass."""
 
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from contextlib import contextmanager
 
 from unigrad.contract.backend import Arrays, Differentiable, Gradients, Pullback
 from unigrad.errors import Defeated
 from unigrad_mxnet import private
 from unigrad_mxnet.intercept import scope
-from unigrad_mxnet.operators import op, tape
+from unigrad_mxnet.operators import full_like, op, tape
 from unigrad_mxnet.private import Array, mx
 from unigrad_mxnet.tape import current, draws, recording, session, standing_in, untraced
 from unigrad_mxnet.taped import TapedPullback
@@ -93,6 +93,7 @@ class NativePullback(Pullback):
     def __init__(self, fn: Differentiable, primals: Arrays, variables: Arrays) -> None:
         self._arguments = fn, primals, variables
         self._taped: TapedPullback | None = None
+        self._zeros: dict[Hashable, Array] = {}  # Watched arrays of one kind share their memory.
         self._wanted = mark([*primals, *variables])
         primals, aliases = self._wanted[: len(primals)], self._wanted[len(primals) :]
         with standing_in(variables, aliases), differentiating(self._wanted) as (self._anchors, self._operators):
@@ -100,8 +101,11 @@ class NativePullback(Pullback):
             self.outputs, self.aux = current(outputs), current(aux)
 
     def _watch(self, array: Array) -> Array:
-        array, zeros = watch(array)
-        self._wanted.append(zeros)
+        kind = array.shape, array.dtype, array.ctx
+        if kind not in self._zeros:
+            self._zeros[kind] = full_like(array, 0)
+        array, variable = watch(array, self._zeros[kind])
+        self._wanted.append(variable)
         return array
 
     def pull(self, cotangents: Gradients) -> Gradients:

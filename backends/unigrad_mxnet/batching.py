@@ -78,7 +78,18 @@ def _reshape(site: Site) -> list[Array]:
 @_rule(
     *SLOPES,
     *(name for name in PREDICATES if name.endswith("_scalar")),
-    *["Activation", "Cast", "amp_cast", "logical_not", "gamma", "gammaln", "_rmod_scalar", "one_hot", "Embedding"],
+    *[
+        "LeakyReLU",
+        "Activation",
+        "Cast",
+        "amp_cast",
+        "logical_not",
+        "gamma",
+        "gammaln",
+        "_rmod_scalar",
+        "one_hot",
+        "Embedding",
+    ],
 )
 def _elementwise(site: Site) -> list[Array] | None:
     return site.run(site.batched[0]) if site.shares_all_but_first() else None
@@ -123,13 +134,6 @@ def _layer(site: Site) -> list[Array] | None:
     return site.run(site.folded(0)) if site.shares_all_but_first() and len(site.shape(0)) > 1 else None
 
 
-@_rule("LeakyReLU")
-def _leaky(site: Site) -> list[Array] | None:
-    if len(site.batched) == 1:
-        return _elementwise(site)
-    return _layer(site) if len(site.shape(1)) == 1 else None
-
-
 @_rule("LayerNorm", "BatchNorm")
 def _normalisation(site: Site) -> list[Array] | None:
     node, rank = site.node, len(site.shape(0))
@@ -172,7 +176,7 @@ def _product(site: Site) -> list[Array]:
     return [_batch_dot(site.view(0, (-1, *a[-2:])), site.view(1, (-1, *b[-2:])), left, right)]
 
 
-@_rule("_linalg_gemm2", "_linalg_det", "_linalg_inverse", "_linalg_slogdet", "_linalg_potrf")
+@_rule("_linalg_gemm2", "_linalg_inverse", "_linalg_potrf")
 def _matrices(site: Site) -> list[Array] | None:
     return site.run(*map(site.stacked, range(len(site.batched)))) if site.node.get("axis", -2) == -2 else None
 

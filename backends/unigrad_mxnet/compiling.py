@@ -9,7 +9,7 @@ from unigrad.errors import Defeated
 from unigrad_mxnet import private
 from unigrad_mxnet.autograd import backward
 from unigrad_mxnet.intercept import scope, tracing
-from unigrad_mxnet.operators import cut, dtype_of
+from unigrad_mxnet.operators import cut, dtype_of, misreads_views
 from unigrad_mxnet.private import Array, mx
 from unigrad_mxnet.tape import Node, Trace, current, recording, session
 from unigrad_mxnet.variables import mark
@@ -83,10 +83,11 @@ def _simplified(nodes: list[Node], outputs: Arrays) -> tuple[list[Node], Arrays]
     """Without constants and copies, and with each run of reshapes as one."""
     constants: set[int] = set()
     same: dict[int, Array] = {}
-    made: dict[str, Array] = {}
     reshaped: dict[int, Node] = {}
     differentiated = _differentiated(nodes)
-    heads = {id(x) for node in nodes if node.op == "backward" for x in node.inputs[: node.attrs["heads"]]}
+    # These have to stay arrays of their own.
+    own = {id(x) for node in nodes if node.op == "backward" for x in node.inputs[: node.attrs["heads"]]}
+    own |= {id(node.inputs[0]) for node in nodes if misreads_views(node.op, node.attrs)}
     kept = []
     for traced in nodes:
         inputs = [same.get(id(x), x) for x in traced.inputs]
@@ -94,12 +95,9 @@ def _simplified(nodes: list[Node], outputs: Arrays) -> tuple[list[Node], Arrays]
         (y, *_), x = node.outputs, inputs[0] if inputs else None
         if not node.random and node.op not in ("mark", "backward") and constants.issuperset(map(id, inputs)):
             constants.update(map(id, node.outputs))
-            # BatchNorm's backward pass writes to the statistics that it is given, but those are vectors.
-            if node.op == "_full" and y.ndim > 1:
-                same[id(y)] = made.setdefault(repr(node.attrs), y)
             continue
         copies = node.op == "_copy" or (node.op == "Cast" and dtype_of(x) == dtype_of(y))
-        if copies and (node.recorded or (not traced.recorded and id(x) not in differentiated)) and id(y) not in heads:
+        if copies and (node.recorded or (not traced.recorded and id(x) not in differentiated)) and id(y) not in own:
             same[id(y)] = x
             continue
         if node.op == "Reshape":

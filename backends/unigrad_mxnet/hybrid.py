@@ -11,7 +11,7 @@ from unigrad_mxnet.private import Array, mx
 from unigrad_mxnet.tape import attribute, session
 
 _PARSED = 16  # How many graphs to keep parsed.
-_graphs: dict[Any, dict[str, Any]] = {}
+_graphs: dict[int, tuple[Any, dict[str, Any]]] = {}  # Holding a symbol keeps its id from another.
 
 
 def call(block: Any, args: tuple[Any, ...]) -> Any:
@@ -38,12 +38,11 @@ def call(block: Any, args: tuple[Any, ...]) -> Any:
 
 
 def _parse(symbol: Any) -> dict[str, Any]:
-    text = symbol.tojson(remove_amp_cast=False)
-    if text not in _graphs:
-        if len(_graphs) >= _PARSED:
-            del _graphs[next(iter(_graphs))]
-        _graphs[text] = json.loads(text)
-    return _graphs[text]
+    found = _graphs.pop(id(symbol), None) or (symbol, json.loads(symbol.tojson(remove_amp_cast=False)))
+    _graphs[id(symbol)] = found
+    if len(_graphs) > _PARSED:
+        del _graphs[next(iter(_graphs))]
+    return found[1]
 
 
 def _interpret(symbol: Any, graph: dict[str, Any], inputs: dict[str, Any]) -> list[Array]:

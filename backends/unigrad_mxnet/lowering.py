@@ -145,12 +145,12 @@ def _response_normalisation(node: Node) -> list[Array]:
 
 @_lowers("LeakyReLU")
 def _leaky(node: Node) -> list[Array] | None:
+    if not _leaks_wrongly(node):
+        return None
     x, kind = node.inputs[0], node.get("act_type", "leaky")
     if kind == "prelu":
         slope = node.inputs[1]
         return [xp.where(x > 0, x, x * (_along(slope, min(1, x.ndim - 1), x.ndim) if slope.ndim == 1 else slope))]
-    if not _leaks_wrongly(node):
-        return None
     if kind == "gelu":
         return [x * (0.5 + 0.5 * op("erf", x / math.sqrt(2)))]
     negative = x if kind == "leaky" else op("expm1", xp.minimum(x, 0))
@@ -192,7 +192,7 @@ def _recurrent(node: Node) -> list[Array] | None:
     gates, cells = width * {"lstm": 4, "gru": 3}.get(mode, 1), node.get("num_layers") * ways
     shapes = [(gates, n) for cell in range(cells) for n in (x.shape[2] if cell < ways else width * ways, width)]
     weights = _unpack(flat, [*shapes, *[(gates,)] * 2 * cells])
-    starts, ends, outputs = [_rows(state) for state in first], [], []
+    starts, ends, outputs = [_rows(state) for state in first], [], list[Array]()
     for cell in range(cells):
         if cell and cell % ways == 0:
             x, outputs = xp.concat(outputs, axis=2), []
@@ -246,8 +246,8 @@ def _unpack(flat: Array, shapes: list[Shape]) -> list[Array]:
 
 
 def _leaks_wrongly(node: Node) -> bool:
-    """SELU's backward pass applies its scale twice, and all kinds compute float64 in float32."""
-    return node.get("act_type") == "selu" or dtype_of(node.inputs[0]) == "float64"
+    """SELU's gradient is scaled twice, PReLU's is wrong in a compiled graph, and float64 is rounded to float32."""
+    return node.get("act_type") in ("selu", "prelu") or dtype_of(node.inputs[0]) == "float64"
 
 
 def _recurs_wrongly(node: Node) -> bool:

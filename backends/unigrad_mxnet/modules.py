@@ -38,6 +38,11 @@ def _role(name: str, parameter: Any) -> Any:
     return "frozen" if fixed or private.is_differentiable(parameter) else "state"
 
 
+def _gets_a_copy(slot: Slot) -> bool:
+    """BatchNorm never writes its statistics in a call. Any other state may be written, even through a view."""
+    return slot.role == "state" and not slot.name.endswith(_STATISTICS)
+
+
 def _walk(block: Any, path: str = "") -> Iterator[tuple[str, Any]]:
     yield path, block
     for name, child in private.children(block).items():
@@ -60,6 +65,7 @@ class GluonModule(Module):
                     f"A model's parameters must be initialised, but {name or parameter.name!r} is not. "
                     "Call .initialize() or .load_parameters() first."
                 )
+        self._overwritten: dict[int, tuple[Array, Array]] = {}  # What passes wrote to, and its old value.
         self.slots = [Slot(name, _role(name or p.name, p), p) for name, p in named if private.copies(p)]
 
     def read(self) -> list[Array]:
@@ -88,13 +94,13 @@ class GluonModule(Module):
 
     @contextmanager
     def running(self, arrays: list[Array], run: Run) -> Iterator[Running]:
+        self._restore()
         own = self.read()
         with scope(), ExitStack() as stack:
-            forward = _Pass(self.slots, own, run)
+            forward = _Pass(self.slots, own, run, self._overwritten)
             stand_ins = {}
             for slot, array, given in zip(self.slots, own, arrays, strict=True):
-                # BatchNorm never writes its statistics here; any other state may be written through a view.
-                if slot.role == "state" and not slot.name.endswith(_STATISTICS):
+                if _gets_a_copy(slot):
                     given = constant("_copy", given)
                 if given is not array:
                     stand_ins[id(array)] = array, given
@@ -107,8 +113,15 @@ class GluonModule(Module):
 
     @contextmanager
     def guard(self, training: bool | None) -> Iterator[None]:
-        with scope():
+        """A weight that a pass writes to is put back only now, as the backward pass reads it."""
+        try:
             yield
+        finally:
+            self._restore()
+
+    def _restore(self) -> None:
+        while self._overwritten:
+            overwrite(*self._overwritten.popitem()[1])
 
 
 def _hook(layers: Mapping[str, Any], on_layer: LayerHook) -> list[tuple[Any, Any]]:
@@ -134,12 +147,12 @@ def _unhook(hooked: list[tuple[Any, Any]]) -> None:
 class _Pass:
     """One forward pass of a model. The repairs tell it what the operators would do to the model's arrays."""
 
-    def __init__(self, slots: list[Slot], arrays: list[Array], run: Run) -> None:
+    def __init__(self, slots: list[Slot], arrays: list[Array], run: Run, overwritten: dict[int, Any]) -> None:
         self.slots, self.arrays, self.run = slots, arrays, run
         self.positions = {id(array): position for position, array in enumerate(arrays)}
         self.watches_layers = run.on_layer is not None
         self.batches: list[tuple[Array, int, int, Attrs]] = []
-        self.overwritten: dict[int, tuple[Array, Array]] = {}
+        self.overwritten = overwritten
 
     @contextmanager
     def entered(self) -> Iterator[None]:
@@ -154,12 +167,11 @@ class _Pass:
             session.passes.pop()
             session.leaves = leaves
             mx.autograd.set_training(training)
-            for array, value in self.overwritten.values():
-                overwrite(array, value)
 
     def before_write(self, arrays: list[Array]) -> None:
         for array in arrays:
-            if id(array) in self.positions and id(array) not in self.overwritten:
+            position = self.positions.get(id(array))
+            if position is not None and id(array) not in self.overwritten and not _gets_a_copy(self.slots[position]):
                 with untraced():
                     self.overwritten[id(array)] = cut(array), constant("_copy", array)
 
@@ -173,11 +185,7 @@ class _Pass:
 
     def state(self) -> dict[int, Array]:
         held = current(self.arrays)
-        values = {
-            p: held[p]
-            for p, slot in enumerate(self.slots)
-            if slot.role == "state" and not slot.name.endswith(_STATISTICS)
-        }
+        values = {p: held[p] for p, slot in enumerate(self.slots) if _gets_a_copy(slot)}
         with recording(False):
             for x, mean, variance, attrs in self.batches:
                 momentum = attribute(attrs, "momentum", 0.9)

@@ -24,6 +24,11 @@ def tape() -> Tape | None:
     return session.tape if session.tape is not None and in_call() else None
 
 
+def misreads_views(name: str, attrs: Attrs) -> bool:
+    """On a view, oneDNN runs only the backward pass of these, which then reads what no forward pass wrote."""
+    return name == "LRN" or (name == "Pooling" and attrs.get("pool_type", "max") == "max")
+
+
 def emit(name: str, inputs: Sequence[Array], attrs: Attrs, out: Any = None) -> list[Array]:
     """Run an operator whose attributes say all about its mode.
 
@@ -33,6 +38,8 @@ def emit(name: str, inputs: Sequence[Array], attrs: Attrs, out: Any = None) -> l
         lowered = session.lowering[name](Node(name, list(inputs), attrs, [], _is_recording()))
         if lowered is not None:
             return lowered
+    if misreads_views(name, attrs) and not private.is_whole(inputs[0]):
+        inputs = [op("_copy", inputs[0]), *inputs[1:]]
     training = _set_training(True)
     try:
         if name == "Custom":

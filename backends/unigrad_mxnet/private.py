@@ -81,6 +81,7 @@ def patch(patches: list[Patch]) -> list[Patch]:
 READS = ("MXNDArraySyncCopyToCPU", "MXNDArrayToDLPack", "MXNDArraySaveRawBytes")
 OPAQUE = {
     "MXAutogradBackwardEx": "a native backward pass",
+    "MXAutogradMarkVariables": "attach_grad",
     "MXInvokeCachedOpEx": "a CachedOp",
     "MXExecutorForward": "a bound Executor",
     "MXShallowCopyNDArray": "an mx.np array",
@@ -115,7 +116,12 @@ def handle_of(array: Array) -> Any:
 def label_fresh(arrays: Sequence[Array], call: object) -> None:
     """Note that this call allocated them. `writable` is the one field that an array hands on to its views."""
     for array in arrays:
-        array.writable = [call]
+        array.writable = [call, array.handle]
+
+
+def is_whole(array: Array) -> bool:
+    """Whether it is known not to be a view."""
+    return type(array.writable) is list and array.writable[1] is array.handle
 
 
 def claim_fresh(array: Array, call: object) -> bool:

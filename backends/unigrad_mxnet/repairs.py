@@ -1,12 +1,14 @@
 """Rewrites the operators whose native gradient is wrong, hides a cut, or depends on the global mode."""
 
+import functools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from unigrad_mxnet.operators import cut, emit, full_like, is_float, op, reduced_axes, reshape
+from unigrad_mxnet import private
+from unigrad_mxnet.operators import cut, emit, full, full_like, is_float, op, reduced_axes, reshape
 from unigrad_mxnet.private import Array, mx
-from unigrad_mxnet.tape import Attrs, attribute, recording, session
+from unigrad_mxnet.tape import Attrs, attribute, recording, session, untraced
 from unigrad_mxnet.variables import surely_unwanted, surely_wanted
 
 Repair = Callable[[str, list[Array], Attrs], list[Array]]
@@ -115,6 +117,33 @@ def _sort(name: str, inputs: list[Array], attrs: Attrs) -> list[Array]:
     return emit(name, inputs, {"axis": -1} | attrs)
 
 
+class _Recomputed(mx.autograd.Function):  # type: ignore[name-defined]
+    """Runs the operator again for each backward pass."""
+
+    def __init__(self, name: str) -> None:
+        super().__init__()
+        self.name = name
+
+    def forward(self, x: Array) -> Any:
+        self.save_for_backward(x)
+        return emit(self.name, [x], {})
+
+    def backward(self, *cotangents: Array) -> Array:
+        x = self.saved_tensors[0].detach()
+        x.attach_grad()
+        with mx.autograd.record():
+            outputs = emit(self.name, [x], {})
+        return mx.autograd.grad(outputs, [x], cotangents)[0]
+
+
+@_repairs("_linalg_det", "_linalg_slogdet")
+def _determinant(name: str, inputs: list[Array], attrs: Attrs) -> list[Array]:
+    """Its backward pass overwrites the factorisation, so a second one would be wrong."""
+    if session.keeps_history or not mx.autograd.is_recording():
+        return emit(name, inputs, attrs)
+    return _Recomputed(name)(*inputs)
+
+
 @_repairs("batch_take")
 def _batch_take(name: str, inputs: list[Array], attrs: Attrs) -> list[Array]:
     """It has no backward pass."""
@@ -134,7 +163,18 @@ def _dropout(name: str, inputs: list[Array], attrs: Attrs) -> list[Array]:
 
 @_repairs("RNN")
 def _recurrent(name: str, inputs: list[Array], attrs: Attrs) -> list[Array]:
-    return emit(name, inputs, attrs if mx.autograd.is_training() else attrs | {"p": 0})
+    drops = mx.autograd.is_training() and attribute(attrs, "p", 0) and _has_dropout(inputs[0].ctx, inputs[0].dtype)
+    return emit(name, inputs, attrs if drops else attrs | {"p": 0})
+
+
+@functools.cache
+def _has_dropout(ctx: Any, dtype: Any) -> bool:
+    """oneDNN's RNN ignores its dropout rate, and a lowering has to be the same function."""
+    with untraced(), mx.autograd.pause(train_mode=True):
+        inputs = [full(shape, 1, dtype, ctx) for shape in ((1, 1, 1), (8,), (2, 1, 1))]
+        attrs = {"mode": "rnn_relu", "state_size": 1, "num_layers": 2}
+        plain, dropped = (private.invoke("RNN", inputs, attrs | {"p": p})[0].asscalar() for p in (0, 0.5))
+    return bool(plain != dropped)
 
 
 @_repairs("LeakyReLU")
@@ -144,10 +184,10 @@ def _leaky(name: str, inputs: list[Array], attrs: Attrs) -> list[Array]:
     (x,) = inputs
     low, high = attribute(attrs, "lower_bound", 0.125), attribute(attrs, "upper_bound", 0.334)
     if not mx.autograd.is_training():
-        return [op(name, x, act_type="leaky", slope=(low + high) / 2)]
+        return [op(name, x, act_type="leaky", slope=(low + high) / 2), full_like(x, 0)]
     (slope,) = _unrecorded("_random_uniform_like", [full_like(x, 0)], {"low": low, "high": high})
     (positive,) = _unrecorded("_greater_scalar", [x], {"scalar": 0})
-    return [op("where", positive, x, op("elemwise_mul", x, slope))]
+    return [op("where", positive, x, op("elemwise_mul", x, slope)), slope]
 
 
 @_repairs("BatchNorm", "BatchNorm_v1", "_contrib_SyncBatchNorm", "_contrib_BatchNormWithReLU")

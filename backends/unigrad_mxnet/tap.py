@@ -39,7 +39,7 @@ def tap(
 
     with recording(True):
         # No rule taps their weights as they are; a fused RNN, for one, hides them in a single vector.
-        replay = Replay(flat, batch, {name: LOWERINGS[name] for name in ("RNN", "LeakyReLU", "Deconvolution")})
+        replay = Replay(flat, batch, {name: LOWERINGS[name] for name in ("RNN", "Deconvolution")})
     tapper = _Tapper(replay, current(variables), rules, afford)
     pullback = record(tapper.forward, [], [], graph)
     (objectives,), size, count = pullback.outputs, replay.size, replay.outputs[0].size
@@ -93,10 +93,9 @@ class _Tapper:
                 uses.append((origin.position, finish))
             elif origin:
                 site.batched[operand] = self._copies_of(node.inputs[operand])
-        if all(x is None for x in site.batched):  # The samples share the output, but not its cotangent.
-            outputs = [self.replay.stacked(node.outputs[0])]
-        else:
-            outputs = run(site)
+        # Samples that share an output do not share its cotangent.
+        shared = all(x is None for x in site.batched)
+        outputs = [self.replay.stacked(node.outputs[0])] if shared else run(site)
         if uses:
             outputs = [self.watch(outputs[0])]
             self.uses.append(uses)

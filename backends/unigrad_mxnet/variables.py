@@ -1,26 +1,32 @@
 """What `autograd.grad` can be asked about."""
 
+import functools
+
 from unigrad_mxnet.operators import cut, full_like, op, tape
 from unigrad_mxnet.private import Array, mx
 from unigrad_mxnet.tape import current, recording, session, untraced
+
+
+@functools.cache
+def _no_buffer() -> Array:
+    """Marking asks for a gradient buffer, which `autograd.grad` never writes to."""
+    return mx.nd.empty((1,), mx.cpu())
 
 
 def mark(arrays: list[Array]) -> list[Array]:
     """Aliases without history that `autograd.grad` accepts as variables."""
     with untraced():
         aliases = [cut(array) for array in arrays]
-    if aliases:
-        # `autograd.grad` never writes to the buffers that marking asks for.
-        mx.autograd.mark_variables(aliases, [mx.nd.empty((1,))] * len(aliases))
+        mx.autograd.mark_variables(aliases, [_no_buffer()] * len(aliases))
     if on := tape():
         for array, alias in zip(arrays, aliases, strict=True):
             on.add("mark", [array], {}, [alias], False)
     return aliases
 
 
-def watch(array: Array) -> tuple[Array, Array]:
+def watch(array: Array, zeros: Array) -> tuple[Array, Array]:
     """The array again, and a variable whose gradient is the array's: MXNet gives no gradient for other nodes."""
-    (zeros,) = mark([full_like(array, 0)])
+    (zeros,) = mark([zeros])
     with recording(True):
         return op("elemwise_add", array, zeros), zeros
 
@@ -29,7 +35,7 @@ def anchored(array: Array) -> Array:
     """The array again, whose gradient the backward pass now computes whether or not anyone wants it."""
     if session.keeps_history or not mx.autograd.is_recording():
         return array
-    array, zeros = watch(array)
+    array, zeros = watch(array, full_like(array, 0))
     session.anchors.append(zeros)
     return array
 

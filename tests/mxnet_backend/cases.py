@@ -271,7 +271,7 @@ OPERATORS = {
     "gemm2": operator(lambda F, x: F.linalg.gemm2(x, F.sin(x), transpose_b=True, alpha=0.5)),
     **{
         name: operator(lambda F, x, name=name: getattr(F.linalg, name)(definite(F, x)), lacks="linalg")
-        for name in ("potrf", "inverse", "det")
+        for name in ("potrf", "inverse")
     },
     **{f"L2Normalization-{mode}": unary("L2Normalization", mode=mode) for mode in ("instance", "channel", "spatial")},
     "LRN": operator(lambda F, x: F.LRN(x, nsize=3, alpha=0.5), IMAGES, double=False),

@@ -8,7 +8,7 @@ import unigrad as ug
 from .cases import CASES, LAYERS, ROUNDED, Function, build, chain, mx
 
 # Those that have a repair, or a rule that no other test reaches. The rest run with the slow tests.
-QUICK = {"CNN", "LRN", "LSTM-deep", "BatchNorm-wide", "prod-exclude", "log", "Conv3D-grouped", "GroupNorm"}
+QUICK = {"MaxPool2D-padded", "LRN", "GRU-plain", "BatchNorm-4", "PReLU", "log", "Conv3D-grouped", "GroupNorm"}
 every_case = pytest.mark.parametrize(
     "name", [pytest.param(name, marks=() if name in QUICK else pytest.mark.slow) for name in CASES]
 )
@@ -146,3 +146,24 @@ def test_repeated_backward_passes_match_fresh_ones(name):
         options = {"mode": "reverse", "chunk_size": chunk_size, **chosen}
         assert_near(rows(ug.jacobian(model, x, **options)), expected)
         assert_near(rows(ug.prepare(ug.jacobian, model, **options)(x)), expected)
+
+
+@every_case
+def test_views_of_other_arrays_change_nothing(name):
+    block, x = build(CASES[name])
+    wanted = moving(block, x)
+
+    def view(array):
+        flat = array.reshape((-1,))
+        return mx.nd.concat(flat, flat, dim=0)[array.size :].reshape(array.shape)
+
+    cotangent = block(x).sin()
+    for training in modes(name):
+        on_view = ug.Functional(lambda block, x: block(view(x)), block)
+        for call in [ug.input_grad] * (None in wanted) + [ug.param_grad] * bool(set(wanted) - {None}):
+            expected = call(block, x, cotangent=cotangent, training=training)
+            for got in (
+                call(on_view, x, cotangent=view(cotangent), training=training),
+                ug.prepare(call, block, cotangent=view(cotangent), training=training)(view(x)),
+            ):
+                assert_near(got.flatten().asnumpy(), expected.flatten().asnumpy())
