@@ -272,6 +272,9 @@ class TorchKit(Kit):
     def freeze(self, model: Any, layer: str) -> None:
         getattr(model, layer).requires_grad_(False)
 
+    def train(self, model: Any) -> None:
+        model.train()
+
     def native_grad(self, function: Function, x: Any) -> Any:
         x = x.detach().requires_grad_()
         function(x).sum().backward()

@@ -9,8 +9,9 @@ from typer.testing import CliRunner
 import unigrad as ug
 from unigrad import registry
 from unigrad.cli import app
+from unigrad.conformance import load_kit
 
-ONE = ["--full", "--only", "call/mlp/input_grad@"]
+ONE = ["--only", "call/mlp/input_grad@"]
 
 
 def invoke(*arguments):
@@ -33,7 +34,8 @@ def absent(monkeypatch):
 
 
 def test_conformance_prints_a_table_and_writes_json(backend, tmp_path):
-    done = invoke("conformance", "--backend", backend, "--device", "cpu", "--json", tmp_path / "out.json", *ONE)
+    one = ["--full", "--only", f"call/mlp/input_grad@{load_kit(backend).flavours[0]}"]
+    done = invoke("conformance", "--backend", backend, "--device", "cpu", "--json", tmp_path / "out.json", *one)
     assert done.exit_code == 0, done.output
     assert all(word in done.stdout for word in ("call/mlp", backend, "1 pass"))
     document = json.loads((tmp_path / "out.json").read_text())

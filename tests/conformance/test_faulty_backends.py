@@ -5,7 +5,8 @@ import pytest
 
 import unigrad as ug
 from unigrad import registry
-from unigrad.conformance import gaps, run
+from unigrad.conformance import gaps, load_kit, run
+from unigrad.contract.backend import Backend
 
 
 def after(method, change):
@@ -50,6 +51,15 @@ def touching(change):
     return after("adapt", touch)
 
 
+def without_rules(backend, monkeypatch):
+    tap = type(backend).tap
+    monkeypatch.setattr(type(backend), "tap", lambda *args, **options: tap(*args, **options | {"rules": False}))
+
+
+def failing_compiler(backend, monkeypatch):
+    monkeypatch.setattr(type(backend), "compile", Backend.compile)
+
+
 NORMALISED = "layer/batch_norm/input_grad@"
 FAULTS = {
     "a tenth of a percent off": (pulling(lambda g, args: g * 1.001), "call/mlp/param_grad@", "should be"),
@@ -75,6 +85,8 @@ FAULTS = {
         NORMALISED,
         "hooks",
     ),
+    "no rules": (without_rules, "layer/dense/per_sample_grad.factored@", "no factored rule"),
+    "no compiler": (failing_compiler, "prepare/compiles/input_grad@", "Python again"),
     "quiet zero": (
         pulling(lambda g, args: 0 * args[2][0] if g is None else g),
         "promise/broken_path/stop_gradient.input_grad@",
@@ -95,7 +107,9 @@ def test_a_faulty_torch_backend_fails(fault, monkeypatch):
 
 def test_a_slightly_wrong_value_fails_on_each_backend(backend, monkeypatch):
     releasing(lambda array: array * 1.001)(registry.get(backend), monkeypatch)
-    results = list(run(backend, full=True, only=["call/mlp/input_grad@", "call/mlp/per_sample_grad@"]))
+    flavour = load_kit(backend).flavours[0]
+    only = [f"call/mlp/{op}@{flavour}" for op in ("input_grad", "per_sample_grad")]
+    results = list(run(backend, full=True, only=only))
     assert [result.detail.split(":")[0] for result in results] == ["Mismatch"] * 2
 
 

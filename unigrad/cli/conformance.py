@@ -1,6 +1,7 @@
 """`unigrad conformance`."""
 
 import dataclasses
+import faulthandler
 import importlib.util
 import json
 from pathlib import Path
@@ -36,6 +37,7 @@ def conformance(
         errors.print("No framework is installed. `unigrad doctor` says how to get one.")
         raise typer.Exit(1)
 
+    faulthandler.enable(2)  # A native crash would otherwise end the run without a word.
     results: list[Result] = []
     with Progress(console=errors, transient=True, disable=not errors.is_terminal) as progress:
         task = progress.add_task("", total=None)

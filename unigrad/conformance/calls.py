@@ -2,13 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field
 from typing import Any
+from unittest import mock
 
 import numpy as np
 
 import unigrad as ug
+from unigrad import registry
+from unigrad.contract.taps import Direct
 
 from .case import Case, Oracle, direction, hessian_product, oracle
 from .trial import Subject, Trial, require
@@ -123,9 +127,36 @@ for _name in ("jacobian", "jacobian.batched", "jacobian.params"):
     CALLS |= {f"{_name}.{how}": CALLS[_name].varied(mode=how) for how in ("reverse", "forward")}
 
 
-def run_call(trial: Trial, case: Case, call: Call) -> None:
+@contextmanager
+def _watching_rules(subject: Subject) -> Iterator[None]:
+    """A parameter without a rule still comes out right, only slowly, so look at the backend's taps.
+
+    Scales and biases are left out: for them the gradient itself is the cheapest tap.
+    """
+    slots = subject.case.net.slots()
+    kernels = {
+        subject.name(layer, key)
+        for layer, key, shape, _ in slots
+        if len(shape) > (2 if key == "value" else 1)  # a bare matrix is a bias over positions
+    }
+    backend, names, general = registry.get(subject.trial.kit.name), list(subject.layout), set()
+    tap = backend.tap
+
+    def watched(*args: Any, **options: Any) -> Any:
+        result = tap(*args, **options)
+        for name, taps in zip(names, result[0], strict=True):
+            if name in kernels and any(isinstance(use, Direct) for use in taps):
+                general.add(name)
+        return result
+
+    with mock.patch.object(backend, "tap", watched):
+        yield
+    require(not general, f"no factored rule covered {sorted(general)}")
+
+
+def run_call(trial: Trial, case: Case, call: Call) -> Callable[[], Any]:
     """Call on two batches, and only then look at the results: the second must not be stale, and must not
-    have overwritten the first."""
+    have overwritten the first. Returns a function that calls once more."""
     subject = trial.build(case)
     options = {**call.options, **call.extra(subject), **subject.options}
     batches: list[tuple[Any, ...]] = [subject.batch(draw) for draw in (0, 1)]
@@ -135,7 +166,8 @@ def run_call(trial: Trial, case: Case, call: Call) -> None:
         batches = [(x,) for x, _ in batches]
     else:
         options["loss"] = case.loss
-    with trial.unchanged(subject.model, batches):
+    method = options.get("method")
+    with trial.unchanged(subject.model, batches), _watching_rules(subject) if method == "factored" else nullcontext():
         step = trial.bind(getattr(ug, call.op), subject.model, **options)
         results = [step(*batch) for batch in batches]
     # Second differences are good to about 1e-7, which is too coarse for the float64 tolerance.
@@ -144,5 +176,5 @@ def run_call(trial: Trial, case: Case, call: Call) -> None:
         trial.match(call.view(result), call.answer(subject, oracle(case, draw)), case.dtype, like=like)
         if isinstance(result, ug.Grads):
             require(list(result) == list(subject.layout), "the names are not in the order of ug.parameters")
-            method = options.get("method")
             require(not method or result.method == method, f"asked for {method}, and got {result.method}")
+    return lambda: step(*batches[0])

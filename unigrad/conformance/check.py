@@ -23,7 +23,7 @@ class Check:
     variant: str
     flavour: str
     prepared: bool
-    run: Callable[[Trial], None]
+    run: Callable[[Trial], object]
     quick: bool
     dtype: str = "float32"
 

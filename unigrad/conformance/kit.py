@@ -42,6 +42,8 @@ class Kit(ABC):
     lazy_dense: ClassVar[Callable[[int], Any] | None] = None
     #: `freeze(model, layer name)` marks a layer as not trainable, where the framework has such a mark.
     freeze: ClassVar[Callable[..., None] | None] = None
+    #: `train(model)` puts a model in training mode, where models have a mode of their own.
+    train: ClassVar[Callable[..., None] | None] = None
     #: Whether Keras can run on this framework as a guest, under the same name.
     hosts_keras: ClassVar[bool] = False
     #: The quick run keeps one in so many of a case's quick checks, for frameworks that compile slowly.

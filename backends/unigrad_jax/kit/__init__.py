@@ -110,6 +110,9 @@ class JaxKit(Kit):
             return model.params[name]
         return getattr(model, name)[...] if isinstance(model, nnx.Module) else getattr(model, name)
 
+    def train(self, model: Any) -> None:
+        model.train()
+
     def native_grad(self, function: Function, x: Any) -> Any:
         return _grad(function)(x)
 

@@ -1,6 +1,6 @@
 """The cases. Importing a module declares its checks."""
 
-from . import arguments, composition, factored, layers, misuse, operators, pitfalls, promises, results, slopes
+from . import arguments, composition, factored, layers, misuse, operators, pitfalls, prepared, promises, results, slopes
 
 __all__ = [
     "arguments",
@@ -10,6 +10,7 @@ __all__ = [
     "misuse",
     "operators",
     "pitfalls",
+    "prepared",
     "promises",
     "results",
     "slopes",

@@ -6,13 +6,17 @@ The answer is the definition: the reference run on one sample at a time.
 from __future__ import annotations
 
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
-from ..case import Case, Draw, floats, ids
-from ..check import cases
+import unigrad as ug
+
+from ..case import Case, Draw, floats, ids, oracle
+from ..check import cases, every, scenario
 from ..nets import Attention, Conv, Dense, Embedding, Layer, LayerNorm, Net, RMSNorm, Same, Weight
+from ..trial import Trial
 from .layers import FACTORED_CALLS, SAMPLE_CALLS, SEQUENCES, TOKEN_CALLS, TOKENS, VECTORS, on_images, single
 
 SQUARE = floats(3, 3, 4)  # as long as the batch is large, so that no shape tells the two axes apart
@@ -68,14 +72,16 @@ RULES = [
         fc=Dense(4, 2),
     ),
     _case("relu_in_place", VECTORS, lambda m, x: m.b(m.relu_in_place(m.a(x))), a=Dense(4, 5), b=Dense(5, 2)),
-    _case(
+    Case(
         "partly_covered",
-        VECTORS,
-        lambda m, x: m.fc(m.tanh(m.mul(x, m.sin(m.w * m.w)))),
-        w=Weight((4,)),
-        fc=Dense(4, 2),
+        Net(lambda m, x: m.fc(m.tanh(m.mul(x, m.sin(m.w * m.w)))), w=Weight((4,)), fc=Dense(4, 2)),
+        (VECTORS,),
     ),
-    _case("covered_and_not", VECTORS, lambda m, x: m.add(m.tanh(m.mul(x, m.w)), m.exp(m.w)), w=Weight((4,))),
+    Case(
+        "covered_and_not",
+        Net(lambda m, x: m.add(m.tanh(m.mul(x, m.w)), m.exp(m.w)), w=Weight((4,))),
+        (VECTORS,),
+    ),
 ]
 TOKEN_RULES = [
     single("padding_id", Embedding(6, 3, padding_id=0), TOKENS),
@@ -140,7 +146,7 @@ def random_case(seed: int) -> Case:
 
 CALLS = f"input_grad param_grad jacobian.params.batched {SAMPLE_CALLS} {FACTORED_CALLS}"
 cases("factored", RULES, CALLS, quick="per_sample_grad.factored clipped_grad.factored")
-cases("factored", TOKEN_RULES, TOKEN_CALLS, quick="per_sample_grad.factored clipped_grad.factored")
+cases("factored", TOKEN_RULES, TOKEN_CALLS, quick="param_grad per_sample_grad.factored clipped_grad.factored")
 cases(
     "factored",
     [MIXING],
@@ -150,3 +156,19 @@ cases(
 RANDOM_CALLS = f"per_sample_grad.loop {FACTORED_CALLS}"
 cases("factored", map(random_case, range(2)), RANDOM_CALLS, quick="per_sample_grad.factored grad_gram.factored")
 cases("factored", map(random_case, range(2, 10)), RANDOM_CALLS, quick="")
+
+
+def _crowded(m: Any, x: Any) -> Any:
+    """Samples interact only where the input is large, as when an expert's capacity runs out."""
+    hidden = m.tanh(m.a(x))
+    return m.b(hidden + m.mul(m.relu(x - 2), m.reshape(m.mean(hidden, 0), (1, 4))))
+
+
+@scenario("factored", flavours=every, prepared=True)
+def samples_interact_in_a_later_batch(t: Trial) -> None:
+    calm = _case("crowded", VECTORS, _crowded, a=Dense(4, 4), b=Dense(4, 2))
+    s, later = t.build(calm), oracle(replace(calm, inputs=(floats(3, 4, low=1, high=4),)))
+    step = t.bind(ug.clipped_grad, s.model, loss="mse", max_norm=0.1)
+    for o in (s.oracle, later):
+        shares = np.minimum(1, 0.1 / np.linalg.norm(o.per_sample_grad, axis=1))
+        t.match(step(*t.arrays((o.inputs[0], o.targets))), s.named(shares @ o.per_sample_grad))

@@ -20,6 +20,7 @@ from ..nets import (
     Net,
     Recurrent,
     RMSNorm,
+    Weight,
 )
 
 VECTORS, SEQUENCES, IMAGES = floats(3, 4), floats(3, 5, 4), floats(3, 4, 4, 2)
@@ -59,6 +60,7 @@ MLP = Case(
     "cross_entropy",
     layer="fc1",
 )
+SCALED = Case("scaled", Net(lambda m, x: m.mul(x, m.w), w=Weight((2,))), (floats(3, 2),), None)
 CNN = _pooled("max_pool")
 NORMALISED = Case(
     "batch_norm", Net(lambda m, x: m.tanh(m.norm(m.fc(x))), fc=Dense(4, 3), norm=BatchNorm(3)), (VECTORS,)

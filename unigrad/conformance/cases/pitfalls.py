@@ -16,7 +16,7 @@ from ..check import SOURCES, Check, cases, every, mutable, plainest, scenario, u
 from ..kit import Kit
 from ..nets import EPSILON, BatchNorm, Dense, Dropout, Net, Same
 from ..trial import Trial, in_fresh_process, require
-from .layers import MLP, NORMALISED, SAMPLE_CALLS, VECTORS
+from .layers import MLP, NORMALISED, SAMPLE_CALLS, SCALED, VECTORS
 from .slopes import WAYS, X, call_by
 
 A = np.array([1.0, 2, 3])
@@ -181,7 +181,7 @@ def python_float(t: Trial) -> None:
     prepared=True,
 )
 def half_precision(t: Trial, dtype: str) -> None:
-    model = ug.Functional(lambda p, x: t.ops.mul(x, p["w"]), {"w": t.array([1, 1], dtype)})
+    model = ug.assign(t.build(replace(SCALED, dtype=dtype)).model, t.array([1, 1], dtype))
     x = np.array([[300.0, 400], [3, 4]])  # the first row's squares overflow float16
     t.match(t.bind(ug.input_grad, model)(t.array(x, dtype)), 1 + 0 * x, dtype)
     t.match(t.bind(ug.per_sample_grad, model)(t.array(x, dtype)), {"w": x}, dtype)

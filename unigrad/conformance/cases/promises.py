@@ -12,18 +12,17 @@ import numpy as np
 import unigrad as ug
 from unigrad import registry
 
-from ..case import Case, direction, floats
+from ..case import direction
 from ..check import every, mutable, scenario, untraced
 from ..kit import Kit
 from ..nets import Net, Weight
 from ..trial import Mismatch, Trial, in_fresh_process, require
-from .layers import MLP, NORMALISED
+from .layers import MLP, NORMALISED, SCALED
 from .pitfalls import WIDE_DROPOUT
 from .slopes import WAYS, X, call_by
 
 A = np.array([1.0, 2, 3])
 FOUR = ("input_grad", "param_grad", "per_sample_grad", "jacobian")
-SCALED = Case("scaled", Net(lambda m, x: m.mul(x, m.w), w=Weight((2,))), (floats(3, 2),), None)
 
 
 class Planted(Exception):
