@@ -19,6 +19,7 @@ class KerasModule(Module):
             self._layers = {}
             self.slots = [Slot(name, "weight" if model.trainable else "frozen", model)]
             return
+        self.unbuilt_dtype = model.variable_dtype
         self._layers = dict(names.walk(model, name))
         self.slots = [slot for path, layer in self._layers.items() for slot in self._own_slots(path, layer)]
         self.unbuilt = not model.built or not (
