@@ -32,7 +32,9 @@ def describe(layer: Any) -> list[Layer]:
     if isinstance(layer, _CONVOLUTIONS):
         weight, rank = Piece("weight", form.kernel_last), len(layer.kernel_size)
         window = {name: getattr(layer, name) for name in ("stride", "dilation", "padding", "groups", "transposed")}
-        return [form.convolution(weight, "bias", rank, False, **window)]
+        convolution = form.convolution(weight, "bias", rank, False, **window)
+        convolution.settings["padding mode"] = layer.padding_mode
+        return [convolution]
     if isinstance(layer, nn.Embedding | nn.EmbeddingBag):
         return [form.embedding("weight")]
     if isinstance(layer, nn.MultiheadAttention):
@@ -60,4 +62,5 @@ def _attention(layer: Any) -> list[Layer]:
             weight = Piece("in_proj_weight", form.then(np.transpose, third))
         given = None if index else form.same
         layers.append(form.dense(weight, Piece("in_proj_bias", third), part=part, input=given, output=None))
-    return [*layers, form.dense(Piece("out_proj.weight", np.transpose), "out_proj.bias", part="out_proj", input=None)]
+    details = {"part": "out_proj", "input": None, "settings": {"number of heads": layer.num_heads}}
+    return [*layers, form.dense(Piece("out_proj.weight", np.transpose), "out_proj.bias", **details)]

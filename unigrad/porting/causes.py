@@ -50,6 +50,9 @@ def forward_cause(station: Station, earlier: Sequence[Station], a: Side, b: Side
     values += [(repr(s.a), s.outputs) for s in earlier if s.outputs and s is not station]
     found = _recomputed(both, values, (a.role, b.role), tolerance) or _relation(both, tolerance)
     if station.inputs and not arrives:
+        kinds = [type(visit.layer).__name__ for visit in station.visits or ()]
+        if not found and len(set(kinds)) == 2:
+            return f"it is {kinds[0]} in the {a.role} and {kinds[1]} in the {b.role}"
         return found or "its input agrees, so the layer computes something else"
     previous = next((s.a for s in reversed(earlier) if s.outputs and s is not station), None)
     where = f"the difference arises between {previous!r} and it" if previous else "the difference arises before it"
@@ -70,14 +73,10 @@ def _in_layer(station: Station, a: Side, b: Side, tolerance: float) -> Iterator[
                 yield f"its {role} is transposed in the {b.role}"
             else:
                 yield f"its {role} differs: {_relation((first, second), tolerance) or 'was it copied? See ug.copy_weights'}"
-    for name, value in ours.settings.items():
-        other = theirs.settings[name]
+    for name, value in sorted(ours.settings.items(), key=lambda item: item[0] == "padding"):  # It has many spellings.
+        other = theirs.settings.get(name, value)
         if value != other:
-            hint = (
-                '; "same" pads one side more where the total is odd'
-                if name == "padding" and "same" in (value, other)
-                else ""
-            )
+            hint = '; "same" pads one side more where the total is odd' if "same" in (value, other) else ""
             yield f"its {name} is {value} in the {a.role} and {other} in the {b.role}{hint}"
     if station.kind.endswith("convolution") and not station.inputs:
         yield "its weights agree, but its input is padded differently"

@@ -118,7 +118,10 @@ def convolution(
     def each(value: Any) -> tuple[int, ...]:
         return tuple(np.broadcast_to(1 if value is None else value, rank).tolist())
 
-    padding = padding.lower() if isinstance(padding, str) else padding
+    if isinstance(padding, str):
+        padding = padding.lower()
+    elif np.ndim(padding) < 2 or all(before == after for before, after in padding):
+        padding = each(padding if np.ndim(padding) < 2 else np.array(padding)[:, 0])
     return Layer(
         "transposed convolution" if transposed else "convolution",
         {"weight": [weight], "bias": [_vector(bias)]},

@@ -74,6 +74,9 @@ def layer_stations(a: Side, b: Side, pairs: list[Pair]) -> list[Station]:
     def place(station: Station) -> float:
         if station.visits:
             return a.places[station.visits[0]]
+        if station.pair and station.kind == "parameter":  # Before the first layer that may have read it.
+            owner = station.a.rpartition(".")[0]
+            return next((place - 0.5 for visit, place in a.places.items() if is_within(visit.name, owner)), -1)
         order = station.pair and station.pair.a.order
         return -1 if order is None else order
 
