@@ -1,6 +1,7 @@
 """One small classifier and its data, on any backend."""
 
 import numpy as np
+import pytest
 
 import unigrad as ug
 from unigrad import registry
@@ -12,6 +13,11 @@ WEIGHTS = {
     "hidden": _rng.standard_normal((12, 10), np.float32) / 3,
     "out": _rng.standard_normal((10, 3), np.float32) / 3,
 }
+
+# For direct calls. JAX compiles each eager operation at its first use, which takes seconds for every new shape.
+eager_backends = pytest.mark.parametrize(
+    "backend", ["torch", "tensorflow", "mxnet", pytest.param("jax", marks=pytest.mark.slow)]
+)
 
 
 def native(backend, values, dtype=None):

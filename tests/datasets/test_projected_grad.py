@@ -6,7 +6,7 @@ from tests.benchmarks import workload
 from unigrad.calls import projection
 from unigrad.samples.factors import Factored
 
-from .models import LOSS, WEIGHTS, X, Y, assert_close, classifier, forward, gradients, host, native
+from .models import LOSS, WEIGHTS, X, Y, assert_close, classifier, eager_backends, forward, gradients, host, native
 
 # Stored projections stay comparable only while these stay as they are.
 PINNED = [[-0.116525, -0.948771, -0.047389, 2.745761], [1.772654, -0.257722, -0.321352, -1.451473]]
@@ -17,12 +17,13 @@ def project(model, x=X, y=Y, **options):
 
 
 def test_the_projection_is_the_same_on_every_backend_and_in_every_release(backend):
-    model = classifier(backend)
-    assert_close(project(model, X[:2], Y[:2]), PINNED)
-    assert_close(project(model, X[1:2], Y[1:2]), PINNED[1:])
+    step = ug.prepare(ug.projected_grad, classifier(backend), loss=LOSS, dim=4)
+    assert_close(step(X[:2], Y[:2]), PINNED)
+    assert_close(step(X[1:2], Y[1:2]), PINNED[1:])
 
 
-@pytest.mark.parametrize("kind", ["cnn", "transformer"])
+@pytest.mark.parametrize("kind", ["cnn", pytest.param("transformer", marks=pytest.mark.slow)])
+@eager_backends
 def test_methods_chunks_and_prepare_agree(backend, kind):
     work = workload.load(backend, kind, "tiny")
     options = {"dim": 3, "loss": LOSS}
@@ -33,8 +34,9 @@ def test_methods_chunks_and_prepare_agree(backend, kind):
     assert_close(host(backend, step(work.x, work.y)), expected)
 
 
-@pytest.mark.parametrize("method", ["factored", "vmap"])
-def test_direct_vectorised_calls_agree_with_the_loop(backend, method):
+@pytest.mark.parametrize("method", ["factored", "vmap", "loop"])
+@eager_backends
+def test_direct_calls_give_the_same_by_every_method(backend, method):
     model = classifier(backend)
     assert_close(project(model, X[:2], Y[:2], method=method), PINNED)
 
@@ -58,6 +60,7 @@ def test_selections_add_up_and_seeds_differ():
     assert np.abs(project(model, seed=1) - project(model)).min() > 1e-4
 
 
+@eager_backends
 def test_large_gradients_are_never_formed(backend, monkeypatch):
     formed, full = [], Factored.full
     monkeypatch.setattr(Factored, "full", lambda self, b: formed.append(self.layout.size) or full(self, b))
@@ -73,12 +76,14 @@ def test_a_nan_stays_in_its_row_and_an_unused_parameter_adds_nothing():
     assert_close(np.delete(got, 3, 0), np.delete(project(classifier()), 3, 0))
 
 
+@eager_backends
 def test_an_empty_batch(backend):
     got = project(classifier(backend), X[:0], Y[:0])
     assert (got.shape, got.dtype) == ((0, 4), np.float32)
 
 
 @pytest.mark.parametrize(("dtype", "result", "tolerance"), [("float64", "float64", 1e-5), ("float16", "float32", 1e-2)])
+@eager_backends
 def test_dtypes(backend, dtype, result, tolerance):
     model = ug.Functional(forward, {name: values.astype(dtype) for name, values in WEIGHTS.items()})
     got = project(model, X[:2], Y[:2], backend=backend)
@@ -102,7 +107,7 @@ def test_tables_made_inside_a_trace_do_not_outlive_it():
         projection._cached.cache_clear()
         model, x, y = classifier(name), native(name, X[:2]), native(name, Y[:2])
         assert_close(compile_(lambda x, y, model=model: project(model, x, y))(x, y), PINNED)
-        assert_close(project(model, x, y), PINNED)
+        assert_close(compile_(lambda x, y, model=model: project(model, x, y, method="vmap"))(x, y), PINNED)
 
 
 def test_the_cache_is_bounded():

@@ -51,10 +51,15 @@ def test_factors_and_whole_gradients_meet_the_same_matrix(backend, form):
     size, engine, reference = math.prod(shape), registry.get(backend), registry.get("torch")
     matrix = sketch("torch", shape, 5)(reference, Dense(reference.xp.eye(size)), size).numpy()
     own, factors = sketch(backend, shape, 5), factored(backend, *description)
-    whole = factors.full(engine)
-    expected = host(backend, whole) @ matrix
-    assert_close(host(backend, own(engine, factors, SAMPLES)), expected)
-    assert_close(host(backend, own(engine, Dense(whole), SAMPLES)), expected)
+
+    def both_ways():
+        whole = factors.full(engine)
+        return whole, own(engine, factors, SAMPLES), own(engine, Dense(whole), SAMPLES)
+
+    # One compilation on JAX, in place of one for each operation.
+    whole, *projections = (engine.framework.jit(both_ways) if backend == "jax" else both_ways)()
+    for projection in projections:
+        assert_close(host(backend, projection), host(backend, whole) @ matrix)
 
 
 def test_every_entry_counts_once_on_average():

@@ -40,9 +40,10 @@ def skip_finished(store: Store, batches: Iterator[Batch], compute: Compute, sign
             raise _refusal(store, "other data", _SAME_DATA)
         values = compute(batch).values
         stored = array[: len(values)] if count == 1 else array[saved.rows - len(values) :]
-        if not agree(values, stored, tolerance):
-            if not is_random(values, compute(batch).values, tolerance) or signature != store.record["signature"]:
-                raise _refusal(store, "another loss, mode or model, as a finished batch now differs", "Pass the same")
+        if agree(values, stored, tolerance):
+            continue
+        if signature != store.record["signature"] or not is_random(values, compute(batch).values, tolerance):
+            raise _refusal(store, "another loss, mode or model, as a finished batch now differs", "Pass the same")
     if saved.complete and next(batches, None) is not None:
         raise _refusal(store, f"all of {saved.batches} batches, and these are more", "Pass the same data")
 
