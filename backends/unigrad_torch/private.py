@@ -1,6 +1,7 @@
 """Every private torch name that the backend uses, each for something that has no public form."""
 
 import contextlib
+import types
 from collections.abc import Iterator
 from typing import Any
 
@@ -67,6 +68,12 @@ def quiet_vmap() -> Iterator[None]:
         yield
     finally:
         _functorch._set_vmap_fallback_warning_enabled(True)
+
+
+def seen_within(function: Any) -> Any:
+    """A `torch.nn.functional` function that shows a mode its operations, in place of handing itself to the mode."""
+    scope = function.__globals__ | {"has_torch_function": lambda arguments: False}
+    return types.FunctionType(function.__code__, scope, argdefs=function.__defaults__)
 
 
 def outside_dynamo(call: Any) -> Any:

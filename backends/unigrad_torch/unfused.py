@@ -8,6 +8,7 @@ import torch
 import torch.nn.functional as F
 
 from unigrad.errors import Defeated
+from unigrad_torch import private
 
 State = tuple[Any, ...]
 
@@ -66,15 +67,11 @@ def embedding(input: Any, weight: Any, padding_idx: int | None = None, **options
     return torch.where((input == padding_idx % len(weight)).unsqueeze(-1), rows.detach(), rows)
 
 
-def _attention(*args: Any, **kwargs: Any) -> Any:
-    return torch.overrides.redispatch_function(F.multi_head_attention_forward, (), args, kwargs)
-
-
 UNFUSED: dict[Any, Callable[..., Any]] = {
     torch.lstm: functools.partial(_recurrent, _lstm_step),
     torch.gru: functools.partial(_recurrent, _gru_step),
     torch.rnn_tanh: functools.partial(_recurrent, lambda seen, recalled, state: ((seen + recalled).tanh(),)),
     torch.rnn_relu: functools.partial(_recurrent, lambda seen, recalled, state: ((seen + recalled).relu(),)),
     F.group_norm: _group_norm,
-    F.multi_head_attention_forward: _attention,
+    F.multi_head_attention_forward: private.seen_within(F.multi_head_attention_forward),
 }
