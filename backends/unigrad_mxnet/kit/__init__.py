@@ -1,0 +1,134 @@
+"""The conformance suite's models and tools in MXNet."""
+
+from __future__ import annotations
+
+from functools import partial
+from types import SimpleNamespace
+from typing import Any, ClassVar
+
+import numpy as np
+
+import unigrad as ug
+from unigrad.conformance import nets
+from unigrad.conformance.kit import Function, Kit
+from unigrad.conformance.nets import EPSILON, LayerWeights, Net, Scope, Weights
+
+from .models import Model, nn
+from .ops import OPS, mx
+
+
+def _pooling_in_inference_mode(t: Any) -> None:
+    """MKL-DNN's max pooling keeps its workspace only in training mode."""
+    x = np.random.default_rng(0).permutation(384).reshape(2, 3, 8, 8) / 384
+    maxima = x.reshape(2, 3, 4, 2, 4, 2).max((3, 5)).repeat(2, 2).repeat(2, 3)
+    for hybridized in (False, True):
+        layer = nn.MaxPool2D()
+        layer.hybridize(hybridized)
+        t.expect(1.0 * (x == maxima), ug.input_grad, layer, t.array(x))
+
+
+def _asynchronous_failure(t: Any) -> None:
+    """The engine reports an operator's failure when its result is read, which may be long after."""
+
+    def failing(x: Any) -> Any:
+        return x * mx.nd.random.normal(0, -1, shape=x.shape, ctx=x.context)
+
+    try:
+        t.bind(ug.input_grad, failing)(t.array([1, 2]))
+    except (mx.MXNetError, ValueError) as error:
+        if "scale" not in str(error):
+            raise
+    else:
+        raise AssertionError("the operator's failure did not come from the call that caused it")
+    t.expect(np.array([2, 4]), ug.input_grad, lambda x: x * x, t.array([1, 2]))
+
+
+_HYBRIDIZE: dict[str, dict[str, bool]] = {
+    "hybridized": {},
+    "static": {"static_alloc": True, "static_shape": True},
+}
+
+
+def _lazy_dense(outputs: int) -> Any:
+    layer = nn.Dense(outputs)
+    layer.initialize()
+    return layer
+
+
+class MXNetKit(Kit):
+    name = "mxnet"
+    flavours = ("eager", *_HYBRIDIZE)
+    traced = tuple(_HYBRIDIZE)
+    pauses: ClassVar = {"pause": mx.autograd.pause}
+    extras: ClassVar = {
+        "max_pooling": _pooling_in_inference_mode,
+        "asynchronous_failure": _asynchronous_failure,
+    }
+    lazy_dense = _lazy_dense
+    scalar_shape = (1,)
+    ops = OPS
+
+    @staticmethod
+    def devices() -> list[str]:
+        return ["cpu:0", "cpu:1", *(f"gpu:{index}" for index in range(mx.context.num_gpus()))]
+
+    @property
+    def context(self) -> Any:
+        kind, index = self.device.split(":")
+        return mx.Context(kind, int(index))
+
+    def array(self, values: np.ndarray, dtype: str | None = None) -> Any:
+        return mx.nd.array(np.atleast_1d(values), self.context, dtype or "int32")
+
+    def numpy(self, array: Any) -> np.ndarray:
+        return array.asnumpy()
+
+    def describe(self, array: Any) -> tuple[str, str] | None:
+        if not isinstance(array, mx.nd.NDArray) or array.stype != "default":
+            return None
+        return np.dtype(array.dtype).name, f"{array.context.device_type}:{array.context.device_id}"
+
+    def history(self, array: Any) -> Any:
+        return array.grad is not None
+
+    def build(self, net: Net, weights: Weights, example: tuple[Any, ...], dtype: str) -> Any:
+        model = Model(net, weights, self.context, dtype)
+        if self.flavour in _HYBRIDIZE:
+            model.hybridize(**_HYBRIDIZE[self.flavour])
+        for parameter in model.collect_params().values():
+            if parameter.grad_req != "null" and parameter.grad().stype == "default":
+                parameter.grad()[:] = 7  # as if a backward pass had run
+        return model
+
+    def state(self, model: Any) -> dict[str, Any]:
+        state: dict[str, Any] = {"autograd mode": (mx.autograd.is_recording(), mx.autograd.is_training())}
+        if not isinstance(model, mx.gluon.Block):
+            return state
+
+        def note(block: Any) -> None:
+            hooks = [len(hooks) for key, hooks in vars(block).items() if key.endswith("_hooks")]
+            state[f"hooks and hybridization of {block.name}"] = hooks, getattr(block, "_active", None)
+
+        model.apply(note)
+        for name, parameter in model.collect_params().items():
+            state[name] = parameter.data().asnumpy()
+            state[f"identity of {name}"] = id(parameter.data()), parameter.grad_req
+            state[f"{name}.grad"] = None if parameter.grad_req == "null" else parameter.grad().asnumpy()
+        return state
+
+    def weight(self, model: Any, name: str) -> Any:
+        return getattr(model, name).data()
+
+    def freeze(self, model: Any, layer: str) -> None:
+        getattr(model, layer).collect_params().setattr("grad_req", "null")
+
+    def native_grad(self, function: Function, x: Any) -> Any:
+        x = x.copy()
+        x.attach_grad()
+        with mx.autograd.record(train_mode=False):
+            y = function(x)
+        y.backward(train_mode=False)
+        return x.grad.copy()
+
+
+KIT = MXNetKit
