@@ -46,11 +46,10 @@ def support_page(backends: Sequence[str]) -> str:
     notes = {gap: number for number, gap in enumerate(GAPS, 1)}
     tables: dict[str, dict[str, dict[str, list[int]]]] = defaultdict(lambda: defaultdict(lambda: defaultdict(list)))
     for name, kit in kits.items():
-        kit.add_second_cpu()
         for check in checks(kit, full=True):
             gap = find_gap(name, check.id)
             row = check.variant if check.group == "call" else check.case
-            if not row.startswith("random_"):
+            if check.group != "device" and not row.startswith("random_"):  # devices depend on the machine
                 tables[check.group][row][name].append(notes[gap] if gap else 0)
 
     def cell(marks: list[int]) -> str:
@@ -68,7 +67,9 @@ def support_page(backends: Sequence[str]) -> str:
         "## Kinds of model",
         _markdown(["Backend", "Kinds"], ([n, ", ".join(k.flavours + k.wrappers)] for n, k in kits.items())),
         "## Gaps in the frameworks",
-        _markdown(["Gap", "Backend", "Reason"], ([str(n), gap.backend, gap.reason] for gap, n in notes.items())),
+        _markdown(["Gap", "Backend", "Reason"], ([str(n), gap.backend, gap.reason] for gap, n in notes.items()))
+        if notes
+        else "The suite's cases meet none.",
         "## Kinks",
         "Where a function has no derivative, unigrad returns the framework's own choice.",
         _markdown(

@@ -11,7 +11,7 @@ import numpy as np
 
 import unigrad as ug
 
-from ..check import every, mutable, scenario
+from ..check import every, scenario
 from ..trial import Subject, Trial
 from .layers import MLP, NORMALISED
 from .promises import FOUR, fails_cleanly
@@ -103,21 +103,6 @@ def batch_statistics(t: Trial, op: str) -> None:
 @scenario("misuse", prepared=True)
 def result_too_large(t: Trial) -> None:
     t.refuses((MemoryError, ValueError), "", ug.jacobian, t.ops.sin, t.array(np.zeros(2**21)))
-
-
-@scenario("misuse", flavours=lambda kit: mutable(kit) if len(kit.devices()) > 1 else (), prepared=True)
-def devices_differ(t: Trial) -> None:
-    """Some frameworks copy between devices by themselves. Then the value must be right."""
-    s, other = t.build(MLP), next(device for device in t.kit.devices() if device != t.kit.device)
-    x = type(t.kit)(t.kit.flavour, other).array(s.oracle.inputs[0], "float32")
-    with t.unchanged(s.model, x):
-        try:
-            result = t.bind(ug.input_grad, s.model, loss=MLP.loss)(x, s.y)
-        except ug.UnigradError as error:
-            with t.raises(WRONG, "device"):
-                raise error
-        else:
-            t.match(t.kit.numpy(result), s.oracle.input_grad, numpy=True)
 
 
 @scenario("misuse", each=FOUR, flavours=every, prepared=True)

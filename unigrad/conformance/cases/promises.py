@@ -14,7 +14,6 @@ from unigrad import registry
 
 from ..case import direction
 from ..check import every, mutable, scenario, untraced
-from ..kit import Kit
 from ..nets import Net, Weight
 from ..trial import Mismatch, Trial, in_fresh_process, require
 from .layers import MLP, NORMALISED, SCALED
@@ -100,22 +99,6 @@ def numpy_in_numpy_out(t: Trial, op: str) -> None:
     with t.unchanged(s.model, data):
         result = t.bind(getattr(ug, op), s.model, **options)(*data)
     t.match(result, s.named(answer) if op in ("param_grad", "per_sample_grad") else answer, numpy=True)
-
-
-def _other_devices(kit: type[Kit]) -> list[str]:
-    return list(FOUR) if len(kit.devices()) > 1 else []
-
-
-@scenario("promise", each=_other_devices, flavours=every, prepared=True)
-def stays_on_its_device(t: Trial, op: str) -> None:
-    other = next(device for device in t.kit.devices() if device != t.kit.device)
-    t = Trial(type(t.kit)(t.kit.flavour, other), t.prepared)
-    s = t.build(MLP)
-    if op == "jacobian":
-        t.expect(s.oracle.jacobian, ug.jacobian, s.model, s.x)
-    else:
-        answer = getattr(s.oracle, op)
-        s.expect(answer if op == "input_grad" else s.named(answer), getattr(ug, op))
 
 
 @scenario("promise", each=WAYS)
