@@ -50,15 +50,18 @@ class _Follower:
         self._flow = flow
 
     def patches(self) -> list[tuple[Any, str, Any]]:
-        flow, asnumpy, pause, custom = self._flow, NDArray.asnumpy, mx.autograd.pause, mx.autograd.Function.__call__
+        flow, asnumpy, custom = self._flow, NDArray.asnumpy, mx.autograd.Function.__call__
+        pause = type(mx.autograd.pause())
+        enter = pause.__enter__
 
         def read(array: Any) -> Any:
             flow.cuts_by(".asscalar()" if flow.called() == "asscalar" else "NumPy", current([array]), leaves=True)
             return asnumpy(array)
 
-        def pausing(*args: Any, **kwargs: Any) -> Any:
-            flow.pauses("autograd.pause")
-            return pause(*args, **kwargs)
+        def entering(scope: Any) -> None:
+            enter(scope)
+            if not mx.autograd.is_recording():
+                flow.pauses("autograd.pause")
 
         def call(function: Any, *inputs: Any) -> Any:
             with flow.unseen():  # It pauses recording, and cuts nothing.
@@ -70,7 +73,7 @@ class _Follower:
             (session.tape, "add", self._add),
             private.operator_patch(operators.in_call, self._run),
             (NDArray, "asnumpy", read),
-            (mx.autograd, "pause", pausing),
+            (pause, "__enter__", entering),
             (mx.autograd.Function, "__call__", call),
         ]
 

@@ -76,7 +76,9 @@ def test_explain():
 
 def test_a_mapping_file():
     Path("map.json").write_text('{"2": null, "": ["2"]}', encoding="utf-8-sig")
-    result = run("compare models.py:build models.py:build --input x.npy --copy-weights --mapping map.json --report r.json")
+    result = run(
+        "compare models.py:build models.py:build --input x.npy --copy-weights --mapping map.json --report r.json"
+    )
     assert (result.exit_code, json.loads(Path("r.json").read_text())["first_forward"]) == (1, "output")
 
 
@@ -166,6 +168,14 @@ def test_bad_use_exits_2_with_one_line(arguments, cause):
 def test_a_file_that_imports_mxnet_plainly():
     build = "def build():\n    net = mx.gluon.nn.Dense(2)\n    net.initialize()\n    return net\n"
     Path("gluon.py").write_text(f"import mxnet as mx\n{build}")
-    command = [sys.executable, "-c", "from unigrad.cli import main; main()", "explain", "gluon.py:build", "--input", "x.npy"]
+    command = [
+        sys.executable,
+        "-c",
+        "from unigrad.cli import main; main()",
+        "explain",
+        "gluon.py:build",
+        "--input",
+        "x.npy",
+    ]
     result = subprocess.run(command, capture_output=True, text=True)
     assert result.returncode == 0, result.stderr

@@ -28,7 +28,9 @@ def network(backend, sizes, activation="tanh", seed=0, scale=1.0):
         from flax import nnx
 
         zeros = {"kernel_init": nnx.initializers.zeros, "rngs": nnx.Rngs(0)}
-        model = nnx.Sequential(*[x for m, n in pairs for x in (nnx.Linear(m, n, **zeros), getattr(nnx, activation))][:-1])
+        model = nnx.Sequential(
+            *[x for m, n in pairs for x in (nnx.Linear(m, n, **zeros), getattr(nnx, activation))][:-1]
+        )
     random = np.random.default_rng(seed)
     shapes = {name: tuple(array.shape) for name, array in ug.parameters(model).items()}
     values = {name: scale * random.standard_normal(shape) / np.sqrt(max(shape)) for name, shape in shapes.items()}

@@ -39,12 +39,18 @@ def test_none_of_the_gradient_comes_through_a_detector(backend):
         return (score / float(number(mse))) * mse
 
     report = ug.explain(resizer, X, Y, loss=loss)
-    by = {"torch": ["no_grad", ".item()"], "mxnet": ["autograd.pause", ".asscalar()"], "jax": ["stop_gradient", ".item()"]}
+    by = {
+        "torch": ["no_grad", ".item()"],
+        "mxnet": ["autograd.pause", ".asscalar()"],
+        "jax": ["stop_gradient", ".item()"],
+    }
     assert [found["by"] for found in report.cuts] == by.get(backend, ["stop_gradient", "NumPy"]), str(report)
     assert {found["file"] for found in report.cuts} == {__file__}
     assert report.cuts[0]["code"].startswith("with pause" if backend in pause else "score =")
     assert not report.ok
-    assert report.findings[0].startswith(f"None of the gradient comes through 'detector': cut by {report.cuts[0]['by']}")
+    assert report.findings[0].startswith(
+        f"None of the gradient comes through 'detector': cut by {report.cuts[0]['by']}"
+    )
     for name in dense_names(detector):
         assert rows(report)[f"detector.{name}"]["status"] == "cut"
         assert not rows(report)[f"detector.{name}"]["gradient_norm"]
@@ -55,7 +61,10 @@ def test_an_image_resized_for_a_detector():
     import torch
     from torch import nn
 
-    scaler, detector = nn.Sequential(nn.Flatten(), nn.Linear(48, 1), nn.Sigmoid()), nn.Conv2d(3, 1, 3).requires_grad_(False)
+    scaler, detector = (
+        nn.Sequential(nn.Flatten(), nn.Linear(48, 1), nn.Sigmoid()),
+        nn.Conv2d(3, 1, 3).requires_grad_(False),
+    )
     image = torch.rand(1, 3, 4, 4)
 
     def loss(scale, target):

@@ -23,7 +23,9 @@ def cnn(fault=None):
     h = layers.Conv2D(4, 3, padding="same", use_bias=False, trainable=fault != "frozen")(h)
     h = layers.BatchNormalization(epsilon=1e-5)(h)
     x = layers.MaxPooling2D()(layers.ReLU()(h if fault == "residual" else layers.Add()([h, x])))
-    x = layers.Dense(16, activation=(lambda h: ops.relu(steeper(h))) if fault == "rule" else "relu")(layers.Flatten()(x))
+    x = layers.Dense(16, activation=(lambda h: ops.relu(steeper(h))) if fault == "rule" else "relu")(
+        layers.Flatten()(x)
+    )
     return keras.Model(image, layers.Dense(3)(x))
 
 

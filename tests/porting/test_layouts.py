@@ -53,7 +53,12 @@ def keras_layer(kind):
         "gru": lambda: [layers.GRU(4, return_sequences=True)],
         "rnn": lambda: [layers.SimpleRNN(4, return_sequences=True)],
         "bidirectional": lambda: [layers.Bidirectional(layers.LSTM(4, return_sequences=True))],
-        "flatten": lambda: [layers.Conv2D(3, 3), layers.BatchNormalization(epsilon=1e-5), layers.Flatten(), layers.Dense(2)],
+        "flatten": lambda: [
+            layers.Conv2D(3, 3),
+            layers.BatchNormalization(epsilon=1e-5),
+            layers.Flatten(),
+            layers.Dense(2),
+        ],
     }
     return keras.Sequential(made[kind]())
 
@@ -102,7 +107,9 @@ def linen_layer(kind):
                 return linen.ConvTranspose(4, (3, 3), (2, 2), padding="VALID", transpose_kernel=True)(x)
             return linen.RNN({"gru": linen.GRUCell, "lstm": linen.OptimizedLSTMCell}[kind](4))(x)
 
-    shapes = jax.eval_shape(Net().init, jax.random.key(0), np.zeros((2, 5, 6, 4) if TORCH[kind][1] == IMAGE else SERIES, "f"))
+    shapes = jax.eval_shape(
+        Net().init, jax.random.key(0), np.zeros((2, 5, 6, 4) if TORCH[kind][1] == IMAGE else SERIES, "f")
+    )
     return ug.Functional(Net().apply, jax.tree.map(lambda like: jax.numpy.zeros(like.shape), shapes))
 
 
@@ -141,7 +148,11 @@ def cases(make, quick, slow=""):
 
 @pytest.mark.parametrize(
     ("make", "kind"),
-    cases(keras_layer, "square,depthwise,separable,transposed,group norm,rms norm,gru,flatten", "grouped,rnn,bidirectional")
+    cases(
+        keras_layer,
+        "square,depthwise,separable,transposed,group norm,rms norm,gru,flatten",
+        "grouped,rnn,bidirectional",
+    )
     + cases(gluon_layer, "square,depthwise,transposed,grouped transposed,gru,bidirectional")
     + cases(nnx_layer, "square,transposed", "depthwise,group norm,rnn,bidirectional")
     + cases(linen_layer, "", "flatten,transposed,gru,lstm")

@@ -22,7 +22,9 @@ class Cnn(nn.Module):
         # Not in the order of execution.
         self.head, self.fc = nn.Linear(16, 3), nn.Linear(16, 16)
         self.conv2, self.bn2 = nn.Conv2d(4, 4, 3, padding=1, bias=False), nn.BatchNorm2d(4)
-        self.conv1 = nn.Conv2d(4, 4, 3, padding=1, bias=False, padding_mode="reflect" if fault == "reflect" else "zeros")
+        self.conv1 = nn.Conv2d(
+            4, 4, 3, padding=1, bias=False, padding_mode="reflect" if fault == "reflect" else "zeros"
+        )
         self.bn1 = nn.BatchNorm2d(4, eps=1e-3 if fault == "epsilon" else 1e-5)
         self.stem = nn.Conv2d(3, 4, 3, stride=2, padding=1)
         self.relu = nn.LeakyReLU() if fault == "leaky" else nn.ReLU(inplace=True)

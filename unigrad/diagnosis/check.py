@@ -15,7 +15,7 @@ from unigrad.call import Call
 from unigrad.contract.backend import Arrays, Watch
 from unigrad.diagnosis.inspectors import inspector_of
 from unigrad.diagnosis.recording import INFERENCE, Subject, input_names, to_host, weight_slots
-from unigrad.diagnosis.slopes import AGREES, KINK, NOT_FINITE, UNCLEAR, WRONG, Slope, measure
+from unigrad.diagnosis.slopes import AGREES, KINK, NOT_FINITE, UNCLEAR, WRONG, Slope, integrate, measure
 from unigrad.errors import ArgumentError, check_choice, disconnected
 from unigrad.reports.report import Plot, Report, Row
 
@@ -144,15 +144,25 @@ class _Site:
         """
         values, gradient = self._values, self.gradient
         direction = {i: _size(values[i]) * self._noise(values[i], gradient[i] if uphill else None) for i in members}
-        terms = np.concatenate([np.ravel((gradient[i].conj() * step).real) for i, step in direction.items()])
         held = np.sqrt(sum(np.sum(np.abs(gradient[i] * values[i]) ** 2) for i in members))
+        objective = self._objective
+        epsilon, noise = objective.epsilon, self.noise + objective.epsilon * float(held)
+
+        def at(step: float) -> Values:
+            return nests.replaced(values, members, (values[i] + step * direction[i] for i in members))
+
+        def terms(gradient: Values) -> np.ndarray:
+            return np.concatenate([np.ravel((gradient[i].conj() * way).real) for i, way in direction.items()])
 
         def change(step: float) -> float:
-            moved = nests.replaced(values, members, (values[i] + step * direction[i] for i in members))
-            return self._objective.value(moved)[0] - self.value
+            return objective.value(at(step))[0] - self.value
 
-        epsilon = self._objective.epsilon
-        return measure(change, float(terms.sum()), float(np.linalg.norm(terms)), epsilon, self.noise + epsilon * held)
+        claimed = float(terms(gradient).sum())
+        slope = measure(change, claimed, float(np.linalg.norm(terms(gradient))), epsilon, noise)
+        if slope.verdict == UNCLEAR and uphill and claimed:
+            long = integrate(change, lambda h: float(terms(objective.gradient(at(h))).sum()), claimed, epsilon, noise)
+            return long if long.uncertainty < slope.uncertainty else slope
+        return slope
 
 
 def _size(array: np.ndarray) -> float:

@@ -29,7 +29,7 @@ class Outsider(NamedTuple):
 
 def find_outsiders(call: Call) -> list[Outsider]:
     """Runs the loss once under Python's profiling hook, which sees every method call in any framework."""
-    backend, found = call.backend, list[Outsider]()
+    backend, found, undo = call.backend, list[Outsider](), ExitStack()
     own = {"": holder(call.models.model), **call.models.layers()}
     known = {id(layer): layer for layer in own.values()}
     # Where the model runs as a copy, its own layers cannot be told from others, and only the loss is searched.
@@ -46,20 +46,21 @@ def find_outsiders(call: Call) -> list[Outsider]:
             known[id(model)] = model
             if (module := adapt(backend, model, call.data.like)) and module.slots:
                 name = _variable_name(model, frame) or type(model).__name__
-                taken = {*own, *(outsider.name for outsider in found)}
-                found.append(
-                    Outsider(
-                        next(n for i in range(len(taken) + 1) if (n := name + "'" * i) not in taken), model, module
-                    )
-                )
+                while name in own or any(name == outsider.name for outsider in found):
+                    name += "'"
+                found.append(Outsider(name, model, module))
                 known.update((id(layer), layer) for layer in module.layers().values())
+                held = enumerate(zip(module.slots, module.read(), strict=True))
+                state = {i: backend.snapshot(array) for i, (slot, array) in held if slot.role == "state"}
+                if state and module.mutable and not backend.immutable:
+                    undo.callback(module.write, state)
 
     loss, before = call.loss, sys.getprofile()
 
     def loss_begins(*args: Any) -> Any:
         return loss(*args)
 
-    with patched(call, "loss", loss_begins if callable(loss) else loss), suppress(Exception):  # It comes again.
+    with undo, patched(call, "loss", loss_begins if callable(loss) else loss), suppress(Exception):  # It comes again.
         sys.setprofile(profile)
         try:
             call.loss_pass(call.point)

@@ -81,7 +81,7 @@ def _explain(call: Call, params: Any) -> Explanation:
     rows = table.rows()
     faults = [row for row in rows if not row["ok"]]
     assert recording.flow
-    cuts = [cut for cut in recording.flow.cuts if not cut.internal or cut in table.blamed]
+    cuts = [cut for cut in recording.flow.places if (cut.lost and not cut.internal) or cut in table.blamed]
 
     findings = []
     for name in (outsider.name for outsider in outsiders):
@@ -174,8 +174,12 @@ class _Table:
             norm, (status, note) = None, self._blame(upstream)
         elif not visit.history.marks and not (slots and norm is not None and (own is not None or frozen)):
             norm, status, note = None, "", "it depends on nothing that is differentiated"
-            if leaving := [cut for cut in self._cuts if cut.leaves]:
-                note += f", unless through {leaving[0]}"
+            paused = [cut for cut in visit.history.cuts if not cut.internal]
+            # A value that has left the framework, as an image's new size, may be what it does depend on.
+            if leaving := [cut for cut in self._cuts if cut.leaves and cut.number < visit.cuts_before]:
+                status, note = self._blame([*paused, *leaving])
+            elif paused:
+                note += f", and runs under {paused[0].brief}"
         else:
             status, note = self._judge(norm, visit.mark)
         if not status and own is not None and not math.isfinite(own):

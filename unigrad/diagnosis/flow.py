@@ -24,6 +24,7 @@ class Cut:
     by: str
     file: str | None
     line: int | None
+    number: int  # How many came before it.
     internal: bool = False  # Made by a library function for its own ends, as softmax does.
     leaves: bool = False  # The value leaves the framework, and cannot be followed further.
     lost: int = 0  # The marks whose gradient ends here.
@@ -56,7 +57,13 @@ class Flow:
 
     @property
     def cuts(self) -> list[Cut]:
-        return [cut for cut in self._cuts.values() if cut.lost]
+        """Those that end a gradient."""
+        return [cut for cut in self.places if cut.lost]
+
+    @property
+    def places(self) -> list[Cut]:
+        """Also the stretches without recording in which there was nothing to record."""
+        return list(self._cuts.values())
 
     def history(self, arrays: Iterable[Any]) -> History:
         marks, cuts = 0, frozenset[Cut]()
@@ -103,16 +110,16 @@ class Flow:
 
     def unrecorded(self, by: str, inputs: Sequence[Any], outputs: Sequence[Any]) -> None:
         """An operation while recording is off. All of one stretch count as one cut."""
-        if self._thread == threading.get_ident() and any(history := self.history(inputs)):
+        if self._thread == threading.get_ident() and (any(history := self.history(inputs)) or self._pause):
             self._pause = self._pause or self._here(by)
-            self._sever(self._pause if history.marks else None, history, outputs)
+            self._sever(self._pause, history, outputs)
 
     def refused(self, by: str, frames: Iterable[tuple[FrameType, int]]) -> None:
         """The framework raised at a cut. `frames` are the traceback's, outermost first."""
         own = [(frame.f_code.co_filename, line) for frame, line in frames if not self._is_library(frame)]
         file, line = own[-1] if own else (None, None)
         if not any((cut.file, cut.line) == (file, line) for cut in self.cuts):
-            self._cuts[by, file, line] = Cut(by, file, line, leaves=True, lost=(1 << self._marks) - 1)
+            self._cuts[by, file, line] = Cut(by, file, line, len(self._cuts), leaves=True, lost=(1 << self._marks) - 1)
 
     def called(self) -> str:
         """The name of the library function that the user's innermost line is in."""
@@ -127,7 +134,7 @@ class Flow:
         frame, called = self._user_frame()
         file, line = (frame.f_code.co_filename, frame.f_lineno) if frame else (None, None)
         internal = frame is None or (bool(called) and called.strip("_") not in _ENTRIES)
-        return self._cuts.setdefault((by, file, line), Cut(by, file, line, internal, leaves))
+        return self._cuts.setdefault((by, file, line), Cut(by, file, line, len(self._cuts), internal, leaves))
 
     def _user_frame(self) -> tuple[FrameType | None, str]:
         frame, called = inspect.currentframe(), ""

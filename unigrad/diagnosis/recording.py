@@ -64,6 +64,7 @@ class Visit:
     gradients: list[np.ndarray | None] = field(default_factory=list)
     history: History = field(default_factory=History)
     mark: int = 0
+    cuts_before: int = 0
 
 
 @dataclass
@@ -202,7 +203,8 @@ class Recorder:
         if self._inspector.level() != self.level:
             return output
         with self._flow.unseen() if self._flow else nullcontext():
-            if args and self._is_float(args[0]) and not self._flow:
+            # A layer that works in place has overwritten its input.
+            if args and self._is_float(args[0]) and args[0] is not output and not self._flow:
                 visit.input = self._backend.protect(args[0], False)
             return output if finished else self._caught(visit, output)
 
@@ -220,6 +222,7 @@ class Recorder:
         after = [backend.protect(array, True) for array in visit.outputs]  # The model may write to them.
         if flow := self._flow:
             visit.history = flow.history(alias for array in before for alias in self._inspector.aliases(array))
+            visit.cuts_before = len(flow.places)
             if visit.history.marks:
                 visit.mark = flow.mark(after, visit.history)
             else:

@@ -4,9 +4,11 @@ import math
 from collections.abc import Callable
 from typing import NamedTuple
 
+import numpy as np
+
 AGREES, KINK, WRONG, UNCLEAR, NOT_FINITE = "agrees", "kink", "wrong rule", "unclear", "not finite"
 
-_LEVELS, _SHRINK = 10, 3
+_LEVELS, _SHRINK, _INTERVALS = 8, 3, 16
 
 
 class Slope(NamedTuple):
@@ -19,37 +21,60 @@ class Slope(NamedTuple):
 
 
 def measure(change: Callable[[float], float], claimed: float, spread: float, epsilon: float, noise: float) -> Slope:
-    """`change(h)` is `f(h) - f(0)`, rounded by about `noise`. `spread` is the size that `claimed` could well have had."""
+    """`change(h)` is `f(h) - f(0)`, rounded by about `noise`. `spread` is a size that `claimed` could well have had."""
     if not math.isfinite(claimed + noise):
         return Slope(NOT_FINITE, claimed)
-    tolerance, step = max(3 * math.sqrt(epsilon), 1e-6), min(4 * epsilon ** (1 / 3), 0.2)
+    tolerance, step = _tolerance(epsilon), min(4 * epsilon ** (1 / 3), 0.2)
     central: list[float] = []
-    gaps: list[float] = []  # Between the slopes on the two sides. Only at a kink does it not shrink with the step.
+    gaps: list[float] = []  # Between the slopes on the two sides.
     trials: list[Slope] = []
     for _ in range(_LEVELS):
         up, down = change(step), change(-step)
         central.append((up - down) / (2 * step))
-        gaps.append(abs(up + down) / step)
+        gaps.append((up + down) / step)
         if len(central) >= 3 and math.isfinite(sum(central[-3:])):
             coarse, fine = _extrapolated(*central[-3:-1]), _extrapolated(*central[-2:])
             doubt = max(abs(fine - coarse), abs(fine - central[-1])) + noise / step
             size = max(abs(claimed), abs(fine), spread)
-            if size <= 4 * noise / step and not trials:  # Both are zero, as far as can be told.
-                return Slope(AGREES if size == 0 or spread == 0 else UNCLEAR, claimed, fine, 0.0, 0.0)
-            size = size or math.inf
-            error, uncertainty = abs(fine - claimed) / size, doubt / size
-            on_kink = gaps[-1] > max(0.8 * gaps[-2], 10 * tolerance * size, 20 * noise / step)
-            if error > 4 * uncertainty + tolerance:
-                verdict = WRONG
-            elif uncertainty <= 2 * tolerance and error <= 2 * tolerance:
-                verdict = KINK if on_kink else AGREES
-            else:
-                verdict = UNCLEAR
-            trials.append(Slope(verdict, claimed, fine, error, uncertainty, 10 * gaps[-1] > error * size))
-            if verdict in (AGREES, KINK) and error <= tolerance:
-                return trials[-1]
+            if not trials and not spread and size <= 4 * noise / step:  # Both are zero, as far as can be told.
+                return Slope(AGREES, claimed, fine, 0.0, 0.0)
+            # A smooth function's gap shrinks with the step. What is left at a step of zero is a kink.
+            jump = max(abs(_SHRINK * gaps[-1] - gaps[-2]) / (_SHRINK - 1) - 10 * noise / step, 0)
+            slope = _judged(claimed, fine, doubt, size or math.inf, tolerance)
+            if slope.verdict == AGREES and jump > max(10 * tolerance * size, abs(gaps[-1]) / 2):
+                slope = slope._replace(verdict=KINK)
+            trials.append(slope._replace(may_be_kink=10 * jump > abs(fine - claimed)))
+            if slope.verdict in (AGREES, KINK) and slope.error <= tolerance:
+                return slope
         step /= _SHRINK
     return min(trials, key=lambda trial: trial.uncertainty, default=Slope(NOT_FINITE, claimed))
+
+
+def integrate(
+    change: Callable[[float], float], slope_at: Callable[[float], float], claimed: float, epsilon: float, noise: float
+) -> Slope:
+    """Autograd's mean slope over a long step, against the change over it.
+
+    Where short steps drown in rounding and longer ones cross kinks, this still holds: an integral minds no kink.
+    """
+    tolerance = _tolerance(epsilon)
+    step = min(4 * noise / (tolerance * abs(claimed)), 0.3)
+    slopes = np.array([slope_at(at) for at in np.linspace(-step, step, _INTERVALS + 1)])
+    mean = float(np.mean(slopes[:-1] + slopes[1:])) / 2
+    measured = (change(step) - change(-step)) / (2 * step)
+    doubt = 0.3 * float(np.linalg.norm(np.diff(slopes, 2))) / _INTERVALS + noise / step
+    return _judged(mean, measured, doubt, max(abs(mean), abs(measured)) or math.inf, tolerance)
+
+
+def _tolerance(epsilon: float) -> float:
+    return max(3 * math.sqrt(epsilon), 1e-6)
+
+
+def _judged(claimed: float, measured: float, doubt: float, size: float, tolerance: float) -> Slope:
+    error, uncertainty = abs(measured - claimed) / size, doubt / size
+    agrees = error <= 2 * tolerance and uncertainty <= 2 * tolerance
+    verdict = WRONG if error > 4 * uncertainty + tolerance else AGREES if agrees else UNCLEAR
+    return Slope(verdict, claimed, measured, error, uncertainty, may_be_kink=False)
 
 
 def _extrapolated(coarse: float, fine: float) -> float:

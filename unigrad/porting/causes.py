@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Callable, Iterator, Sequence
 
@@ -34,32 +35,32 @@ def forward_cause(station: Station, earlier: Sequence[Station], a: Side, b: Side
     assert both
     if broken := [side.role for side, array in zip((a, b), both, strict=True) if np.isnan(array).any()]:
         return f"it {'gets' if arrives else 'gives'} NaN in the {' and the '.join(broken)}"
+    for other in earlier:  # Weights whose output shows nowhere, as those inside attention or a position table.
+        if other.pair and other.outputs is None and (found := next(_tensors(other, a, b, tolerance), None)):
+            return f"in {other.a!r}, {found}"
     if station.pair and not arrives:
-        if found := next(_in_layer(station, a, b, tolerance), None):
+        if found := next(itertools.chain(_tensors(station, a, b, tolerance), _settings(station, a, b)), None):
             return found
         if station.inputs:
             return _relation(both, tolerance) or "its input and weights agree, so the layer computes something else"
     elif both[0].shape != both[1].shape:
         return f"its shape is {both[0].shape} in the {a.role} and {both[1].shape} in the {b.role}"
-    if not arrives:  # Weights that show nowhere else, as those inside attention or a position table.
-        earlier = [*earlier, station]
-    for other in earlier:
-        if other.pair and other.outputs is None and (found := next(_in_layer(other, a, b, tolerance), None)):
-            return f"in {other.a!r}, {found}"
     values = [(f"the input of {s.a!r}", s.inputs) for s in earlier if s.inputs]
-    values += [(repr(s.a), s.outputs) for s in earlier if s.outputs and s is not station]
+    values += [(repr(s.a), s.outputs) for s in earlier if s.outputs]
     found = _recomputed(both, values, (a.role, b.role), tolerance) or _relation(both, tolerance)
     if station.inputs and not arrives:
         kinds = [type(visit.layer).__name__ for visit in station.visits or ()]
         if not found and len(set(kinds)) == 2:
             return f"it is {kinds[0]} in the {a.role} and {kinds[1]} in the {b.role}"
         return found or "its input agrees, so the layer computes something else"
-    previous = next((s.a for s in reversed(earlier) if s.outputs and s is not station), None)
+    if found and not station.pair and not arrives:
+        return found
+    previous = next((s.a for s in reversed(earlier) if s.outputs), None)
     where = f"the difference arises between {previous!r} and it" if previous else "the difference arises before it"
     return f"{where}: {found}" if found else where
 
 
-def _in_layer(station: Station, a: Side, b: Side, tolerance: float) -> Iterator[str]:
+def _tensors(station: Station, a: Side, b: Side, tolerance: float) -> Iterator[str]:
     assert station.pair
     ours, theirs = station.pair
     for role in {**ours.tensors, **theirs.tensors}:
@@ -68,11 +69,19 @@ def _in_layer(station: Station, a: Side, b: Side, tolerance: float) -> Iterator[
             if np.any(held[0][1] != form.default(role)) and not (ours.left_out or theirs.left_out):
                 yield f"only the {held[0][0].role} has a {role}"
         elif not agreement.error(first := held[0][1], second := held[1][1]) <= tolerance:
-            turned = first.ndim > 1 and agreement.error(first, second.swapaxes(-1, -2)) <= tolerance
-            if turned:
+            piece = theirs.tensors[role][0]
+            stored = b.values[piece.source]
+            turned = [second.swapaxes(-1, -2)] if second.ndim > 1 else []
+            turned += [piece.view(stored.T)] if stored.ndim == 2 and stored.shape == stored.T.shape else []
+            if any(agreement.error(first, array) <= tolerance for array in turned):
                 yield f"its {role} is transposed in the {b.role}"
             else:
                 yield f"its {role} differs: {_relation((first, second), tolerance) or 'was it copied? See ug.copy_weights'}"
+
+
+def _settings(station: Station, a: Side, b: Side) -> Iterator[str]:
+    assert station.pair
+    ours, theirs = station.pair
     for name, value in sorted(ours.settings.items(), key=lambda item: item[0] == "padding"):  # It has many spellings.
         other = theirs.settings.get(name, value)
         if value != other:

@@ -11,7 +11,6 @@ import numpy as np
 
 from unigrad.diagnosis.recording import Visit
 from unigrad.porting import agreement, form
-from unigrad.porting.form import Layer
 from unigrad.porting.pairing import Pair
 from unigrad.porting.side import ARRAY, Side, is_within
 
@@ -62,7 +61,8 @@ def layer_stations(a: Side, b: Side, pairs: list[Pair]) -> list[Station]:
             visits = []
         kind = "parameter" if pair.a.kind == ARRAY else pair.a.kind
         own = [
-            Station(_name(pair.a, ours), _name(pair.b, theirs), kind, pair, (ours, theirs)) for ours, theirs in visits
+            Station(_name(pair.a.name, ours), _name(pair.b.name, theirs), kind, pair, (ours, theirs))
+            for ours, theirs in visits
         ]
         own = own or [Station(pair.a.name, pair.b.name, kind, pair)]
         _compare_parameters(own[0], a, b)
@@ -83,8 +83,8 @@ def layer_stations(a: Side, b: Side, pairs: list[Pair]) -> list[Station]:
     return sorted(stations, key=place)
 
 
-def _name(layer: Layer, visit: Visit) -> str:
-    return f"{layer.name} (call {visit.turn + 1})" if visit.turn else layer.name
+def _name(name: str, visit: Visit) -> str:
+    return f"{name} (call {visit.turn + 1})" if visit.turn else name
 
 
 def _compare_values(station: Station, a: Side, b: Side) -> None:
@@ -154,21 +154,15 @@ def _compare_parameters(station: Station, a: Side, b: Side) -> None:
 
 
 def _between(a: Side, b: Side, stations: list[Station]) -> Iterator[Station]:
-    """Layers with no known weights, where both models have the same kinds of them after the same paired layer."""
+    """Layers with no known weights, where both models have as many of a kind after the same paired layer."""
     ours, theirs = _stretches(a, stations, 0), _stretches(b, stations, 1)
     for anchor, visits in ours.items():
         others = theirs.get(anchor, [])
-        if list(map(_kind, visits)) == list(map(_kind, others)):
-            found = list(zip(visits, others, strict=True))
-        else:
-            found = [
-                (x, y)
-                for x in visits
-                for y in others
-                if (x.name, x.turn) == (y.name, y.turn) and not x.name[-1].isdigit()
-            ]
-        for x, y in found:
-            yield Station(x.name, y.name, type(x.layer).__name__, None, (x, y), decisive=False)
+        for kind in dict.fromkeys(map(_kind, visits)):
+            left, right = ([visit for visit in own if _kind(visit) == kind] for own in (visits, others))
+            if len(left) == len(right):
+                for x, y in zip(left, right, strict=True):
+                    yield Station(_name(x.name, x), _name(y.name, y), type(x.layer).__name__, None, (x, y), False)
 
 
 def _stretches(side: Side, stations: list[Station], i: int) -> dict[Station | None, list[Visit]]:
