@@ -10,7 +10,7 @@ import numpy as np
 from unigrad import memory
 from unigrad.contract.backend import Array, Arrays, Backend, Differentiable, OneSample, Pullback, Stage
 from unigrad.contract.module import Module
-from unigrad.contract.taps import Tap, Window
+from unigrad.contract.taps import Convolution, Tap, Window
 from unigrad.errors import ArgumentError, UnigradError, UnsupportedError
 from unigrad_mxnet import intercept, kernels, namespace, operators, private
 from unigrad_mxnet.autograd import record
@@ -20,7 +20,6 @@ from unigrad_mxnet.private import NDArray, mx
 from unigrad_mxnet.tap import tap
 from unigrad_mxnet.tape import recording, session
 from unigrad_mxnet.vectorise import vmap
-from unigrad_mxnet.windows import Geometry, unfold
 
 
 class MXNetBackend(Backend):
@@ -166,8 +165,10 @@ class MXNetBackend(Backend):
         return kernels.scatter_rows(indices, rows, size)
 
     def patches(self, images: Array, window: Window) -> Array:
-        pad = tuple(before for before, _ in window.padding)
-        return unfold(images, Geometry(window.kernel, window.stride, window.dilation, pad))
+        return kernels.patches(images, window)
+
+    def kernel_gradients(self, tap: Convolution) -> Array | None:
+        return kernels.kernel_gradients(tap)
 
     def log_softmax(self, array: Array) -> Array:
         return kernels.log_softmax(array)

@@ -9,9 +9,10 @@ from unigrad.errors import Defeated
 from unigrad_mxnet import private
 from unigrad_mxnet.autograd import backward
 from unigrad_mxnet.intercept import scope, tracing
-from unigrad_mxnet.operators import cut, dtype_of, misreads_views
+from unigrad_mxnet.operators import cut
 from unigrad_mxnet.private import Array, mx
-from unigrad_mxnet.tape import Node, Trace, current, recording, session
+from unigrad_mxnet.simplify import backward_paths, simplified
+from unigrad_mxnet.tape import Node, Shape, current, recording, session
 from unigrad_mxnet.variables import mark
 
 _STATIC = [("static_alloc", True), ("static_shape", True)]
@@ -34,13 +35,16 @@ class Compiled:
         with recording(False), tracing(abstract=True) as trace:
             outputs = current(fn(list(arrays), variables))
         given = [*arrays, *variables]
-        nodes, outputs = _simplified(trace.replayable(outputs), outputs)
+        nodes, outputs = simplified(trace.replayable(outputs), outputs)
         numbers = _Numbers()
         self._given, self._results = numbers.of(given), numbers.of(outputs)
         self._steps = _plan(nodes, outputs, numbers)
         # What the function closed over or made from constants. Holding the former reads its current values.
         made = {*self._given, *(number for step in self._steps for number in step.outputs)}
         self._held = [None if number in made else array for number, array in enumerate(numbers.arrays)]
+        for array in self._held:
+            if array is not None:
+                private.claim_fresh(array, session.call)  # So that a caller gets only copies of it.
         last_use = {number: step for step, (_, inputs, _) in enumerate(self._steps) for number in inputs}
         self._done = [
             [number for number in step.inputs if last_use[number] == position and number not in self._results]
@@ -79,61 +83,6 @@ class _Numbers:
         return [self._numbers[id(array)] for array in arrays]
 
 
-def _simplified(nodes: list[Node], outputs: Arrays) -> tuple[list[Node], Arrays]:
-    """Without constants and copies, and with each run of reshapes as one."""
-    constants: set[int] = set()
-    same: dict[int, Array] = {}
-    reshaped: dict[int, Node] = {}
-    differentiated = _differentiated(nodes)
-    # These have to stay arrays of their own.
-    own = {id(x) for node in nodes if node.op == "backward" for x in node.inputs[: node.attrs["heads"]]}
-    own |= {id(node.inputs[0]) for node in nodes if misreads_views(node.op, node.attrs)}
-    kept = []
-    for traced in nodes:
-        inputs = [same.get(id(x), x) for x in traced.inputs]
-        node = Node(traced.op, inputs, traced.attrs, traced.outputs, id(traced) in differentiated)
-        (y, *_), x = node.outputs, inputs[0] if inputs else None
-        if not node.random and node.op not in ("mark", "backward") and constants.issuperset(map(id, inputs)):
-            constants.update(map(id, node.outputs))
-            continue
-        copies = node.op == "_copy" or (node.op == "Cast" and dtype_of(x) == dtype_of(y))
-        if copies and (node.recorded or (not traced.recorded and id(x) not in differentiated)) and id(y) not in own:
-            same[id(y)] = x
-            continue
-        if node.op == "Reshape":
-            earlier = reshaped.get(id(x))
-            node.inputs = earlier.inputs if earlier and earlier.recorded == node.recorded else inputs
-            node.attrs, reshaped[id(y)] = {"shape": y.shape}, node
-        kept.append(node)
-    outputs = [same.get(id(y), y) for y in outputs]
-    return Trace(kept).replayable(outputs), outputs
-
-
-def _differentiated(nodes: list[Node]) -> set[int]:
-    """The nodes that a backward pass goes through, and their outputs and the variables."""
-    found: set[int] = set()
-    for node in nodes:
-        if node.op == "backward":
-            found |= _path(nodes, node)
-    return found
-
-
-def _path(nodes: list[Node], pull: Node) -> set[int]:
-    count = pull.attrs["heads"]
-    live, candidates = set(map(id, pull.inputs[2 * count :])), []
-    path = set(live)
-    for node in nodes:
-        if node.recorded and not live.isdisjoint(map(id, node.inputs)):
-            live.update(map(id, node.outputs))
-            candidates.append(node)
-    needed = set(map(id, pull.inputs[:count]))
-    for node in reversed(candidates):
-        if not needed.isdisjoint(map(id, node.outputs)):
-            needed.update(map(id, node.inputs))
-            path.update([id(node), *map(id, node.outputs)])
-    return path
-
-
 def _plan(nodes: list[Node], outputs: Arrays, numbers: _Numbers) -> list[Step]:
     groups: list[list[Node]] = []
     segment: list[Node] = []
@@ -149,9 +98,9 @@ def _plan(nodes: list[Node], outputs: Arrays, numbers: _Numbers) -> list[Step]:
         else:
             (marks if node.op == "mark" else segment).append(node)
             made.update(map(id, node.outputs))
-    groups = [group for group in (*groups, marks, segment) if group]
+    groups = [part for group in (*groups, marks, segment) for part in _views_apart(group) if part]
 
-    paths = [_path(nodes, node) for node in nodes if node.op == "backward"]
+    paths = backward_paths(nodes)
     steps, needed = [], set(map(id, outputs))
     pulled: set[int] = set()  # What a later step differentiates through.
     for group in reversed(groups):
@@ -160,6 +109,8 @@ def _plan(nodes: list[Node], outputs: Arrays, numbers: _Numbers) -> list[Step]:
         results = [y for node in group for y in node.outputs]
         if group[0].op == "mark":
             run: Callable[[Arrays], Arrays] = mark
+        elif all(map(_is_view, group)):
+            run = functools.partial(_views, [node.outputs[0].shape for node in group])
         elif group[0].op == "backward":
             run = functools.partial(_backward, group[0].attrs["heads"])
             pulled.update(map(id, inputs[: group[0].attrs["heads"]]))
@@ -172,6 +123,27 @@ def _plan(nodes: list[Node], outputs: Arrays, numbers: _Numbers) -> list[Step]:
         needed.update(map(id, inputs))
         steps.append(Step(run, numbers.of(inputs), numbers.of(results)))
     return steps[::-1]
+
+
+def _is_view(node: Node) -> bool:
+    return node.op in ("Reshape", "BlockGrad") and not node.recorded
+
+
+def _views_apart(group: list[Node]) -> list[list[Node]]:
+    """A CachedOp would copy the arrays to reshape its inputs and its outputs, so that is done around it."""
+    before: list[list[Node]] = []
+    made = {id(y) for node in group for y in node.outputs}
+    while first := [node for node in group if _is_view(node) and id(node.inputs[0]) not in made]:
+        before.append(first)
+        group = [node for node in group if node not in first]
+        made.difference_update(id(node.outputs[0]) for node in first)
+    used = {id(x) for node in group for x in node.inputs}
+    last = [node for node in group if _is_view(node) and id(node.outputs[0]) not in used]
+    return [*before, [node for node in group if node not in last], last]
+
+
+def _views(shapes: list[Shape], arrays: Arrays) -> Arrays:
+    return list(map(private.view, arrays, shapes))
 
 
 def _backward(count: int, arrays: Arrays) -> Arrays:

@@ -3,11 +3,13 @@
 import math
 
 from unigrad import memory
+from unigrad.contract.taps import Convolution, Window
 from unigrad_mxnet import namespace as xp
 from unigrad_mxnet import private
 from unigrad_mxnet.operators import arange, cast, cut, dtype_of, emit, full_like, op, reshape, tape
 from unigrad_mxnet.private import Array, mx
 from unigrad_mxnet.tape import Shape, session
+from unigrad_mxnet.windows import Geometry, unfold
 
 _MANY_CLASSES = 256
 
@@ -32,6 +34,23 @@ def outer_product(rows: Array, columns: Array) -> Array:
         return xp.matmul(xp.matrix_transpose(rows), columns)
     out = _destination((rows.shape[0], rows.shape[2], columns.shape[2]), rows)
     return emit("batch_dot", [rows, columns], {"transpose_a": True}, out)[0]
+
+
+def kernel_gradients(tap: Convolution) -> Array | None:
+    """The patches times the cotangent, both as they lie in memory."""
+    (samples, images, *image), filters, groups = tap.a.shape, tap.g.shape[3], tap.window.groups
+    if images > 1 or dtype_of(tap.g) not in ("float32", "float64"):
+        return None
+    columns = patches(reshape(tap.a, (samples, *image)), tap.window)
+    columns = reshape(columns, (samples * groups, -1, columns.shape[2]))
+    rows = reshape(tap.g, (samples * groups, filters // groups, -1))
+    out = _destination((*rows.shape[:2], columns.shape[1]), rows)
+    return emit("batch_dot", [rows, columns], {"transpose_b": True}, out)[0]
+
+
+def patches(images: Array, window: Window) -> Array:
+    pad = tuple(before for before, _ in window.padding)  # MXNet pads both sides alike.
+    return unfold(images, Geometry(window.kernel, window.stride, window.dilation, pad))
 
 
 def scatter_rows(indices: Array, rows: Array, size: int) -> Array:

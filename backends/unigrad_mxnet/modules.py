@@ -171,6 +171,8 @@ class _Pass:
     def before_write(self, arrays: list[Array]) -> None:
         for array in arrays:
             position = self.positions.get(id(array))
+            if position is not None and session.tape:
+                session.tape.effects.append("writes to a parameter")
             if position is not None and id(array) not in self.overwritten and not _gets_a_copy(self.slots[position]):
                 with untraced():
                     self.overwritten[id(array)] = cut(array), constant("_copy", array)

@@ -141,3 +141,9 @@ def test_huge_results_are_ordinary_arrays():
     for rows in result.values():
         rows[:] = 1
         assert rows.min().asscalar() == 1
+
+
+def test_a_compiled_constant_is_not_handed_out():
+    step = ug.prepare(ug.jacobian, lambda x: 3 * x)
+    step(nd.ones(2))[:] = 7
+    assert_allclose(step(nd.ones(2)).asnumpy(), 3 * np.eye(2))
