@@ -22,7 +22,7 @@ def parse():
     add("--model", nargs="+", help="such as mlp, cnn or transformer")
     add("--size", nargs="+", choices=("tiny", *SIZES))
     add("--seconds", type=float, default=0.4, help="time box for the repeats of one cell")
-    add("--thorough", action="store_true", help="add the peers that are slow to compile")
+    add("--thorough", action="store_true", help="add the peers that take long to compile or run")
     add("--check", action="store_true", help="compare values on tiny models; time and report nothing")
     add("--report", action="store_true", help="only write the report, from the results saved so far")
     add("--verbose", action="store_true", help="print the traceback of each way that fails")

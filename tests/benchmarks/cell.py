@@ -22,7 +22,7 @@ class Way:
     name: str
     role: str
     run: Callable[[], object]
-    slow_to_build: bool = False  # runs only with --thorough
+    thorough_only: bool = False  # takes too long to compile or run for the default benchmark
 
 
 @dataclass(frozen=True)

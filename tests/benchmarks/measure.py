@@ -20,7 +20,7 @@ SAMPLED = 20_000  # elements compared in each array
 
 def measure(cell, wait, *, seconds, thorough):
     """Way name -> its role and either `seconds` and `bytes`, or `error`. No `seconds`: check only."""
-    ways = [way for way in cell.ways() if thorough or not way.slow_to_build]
+    ways = [way for way in cell.ways() if thorough or not way.thorough_only]
     rows = {way.name: {"role": way.role} for way in ways}
     runs = {}
     reference = None

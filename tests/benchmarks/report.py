@@ -68,7 +68,7 @@ def _entry(result, roles):
         return "**failed**" if failed else ""
     text = milliseconds(result.seconds(*roles))
     if result.bytes(*roles) is not None:
-        text += f" ({result.bytes(*roles) / 1e6:,.0f})"
+        text += f" ({result.bytes(*roles) / 1e6:,.1f})"
     return f"{text} `{name}`" if roles in (PEERS, ("wrapper",)) else text
 
 

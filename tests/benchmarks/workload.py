@@ -38,5 +38,5 @@ def ours(op, model, *args, **options):
 
 def batch_gradient(work):
     """The plain batch gradient, as the yardstick for time and memory."""
-    ways = [way for way in work.param_grad() if way.role != "wrapper" and not way.slow_to_build]
+    ways = [way for way in work.param_grad() if way.role != "wrapper" and not way.thorough_only]
     return [Way(f"batch gradient, {way.name}", "batch", way.run) for way in ways]

@@ -1,6 +1,7 @@
 """Hand-written JAX. Compiled ways take the weights as a flat list, which is the cheapest to pass."""
 
 import functools
+from dataclasses import replace
 
 import jax
 import jax.numpy as jnp
@@ -33,6 +34,7 @@ def squared_norms(rows):
 
 class Workload:
     def __init__(self, spec):
+        self.spec = spec
         self.model = BUILDERS[spec.kind](spec, nnx.Rngs(0))
         x, y = spec.data()
         x = x.transpose(0, 2, 3, 1) if x.ndim == 4 else x
@@ -51,6 +53,10 @@ class Workload:
         """`fn(weights, x, other)` under `jit`; `other` is the labels unless given."""
         jitted, other = jax.jit(fn), self.y if other is None else other
         return Way(f"jit({name})", "compiled", lambda: jitted(self.weights, self.x, other))
+
+    def looped(self, name, fn):
+        # On a CPU, XLA's convolutions are many times slower inside a loop.
+        return replace(self.compiled(name, fn), thorough_only=self.spec.kind == "cnn")
 
     def both(self, name, fn, other=None, role="eager"):
         other = self.y if other is None else other
@@ -89,7 +95,7 @@ class Workload:
         return [
             *self.both("jacrev", lambda w, x, _: jax.jacobian(self.rebuild(w))(x), role="standard"),
             *self.both("jacfwd", lambda w, x, _: jax.jacfwd(self.rebuild(w))(x)),
-            self.compiled("lax.map", looped),
+            self.looped("lax.map", looped),
         ]
 
     def batched_jacobian(self):
@@ -106,7 +112,7 @@ class Workload:
         return [
             *self.both("vmap(jacrev)", vmapped, role="standard"),
             Way("jacrev", "eager", lambda: summed(self.weights, self.x, None)),
-            self.compiled("lax.map", looped),
+            self.looped("lax.map", looped),
         ]
 
     def per_sample_grad(self, then=list):
@@ -119,7 +125,7 @@ class Workload:
             return jax.lax.map(lambda sample: jax.grad(self.loss)(weights, *sample), (x[:, None], y[:, None]))
 
         ways = self.both("vmap(grad)", vmapped)
-        return [*ways, self.compiled("lax.map", mapped)] if then is list else ways
+        return [*ways, self.looped("lax.map", mapped)] if then is list else ways
 
     def per_sample_norm(self):
         return self.per_sample_grad(lambda rows: jnp.sqrt(squared_norms(rows)))
@@ -143,4 +149,4 @@ class Workload:
 
             return jax.lax.scan(add, [jnp.zeros_like(w) for w in weights], (x[:, None], y[:, None]))[0]
 
-        return [*self.per_sample_grad(clip), self.compiled("lax.scan", scanned)]
+        return [*self.per_sample_grad(clip), self.looped("lax.scan", scanned)]

@@ -86,7 +86,15 @@ class Workload:
         return self.both("backward", lambda net: gradient(lambda x: cross_entropy(net(x), self.y), self.x))
 
     def param_grad(self):
-        return self.both("backward", lambda net: self.grads(net, self.x, self.y), "write")
+        def allocating(net):  # `backward` writes into buffers that are already there, which hides their memory
+            with autograd.record():
+                loss = cross_entropy(net(self.x), self.y)
+            return autograd.grad(loss, [param.data() for param in net.collect_params().values()])
+
+        return [
+            self.both("autograd.grad", allocating, "write")[0],
+            *self.both("backward", lambda net: self.grads(net, self.x, self.y), "write"),
+        ]
 
     def layer_grad(self):
         def split(net):

@@ -36,7 +36,7 @@ def graphs(name, fn, *args, xla=True):
             concrete = tf.function(fn, jit_compile=jit, autograph=False).get_concrete_function(*args)
             return lambda: concrete(*args)
 
-        return Way(f"{label}({name})", "compiled", lazy(build), slow_to_build=jit and not xla)
+        return Way(f"{label}({name})", "compiled", lazy(build), thorough_only=jit and not xla)
 
     return [way("function", False), way("XLA", True)]
 
@@ -170,7 +170,8 @@ class Workload:
             rows = [self.grads(self.x[i : i + 1], self.y[i : i + 1]) for i in range(len(self.x))]
             return then([tf.stack(column) for column in zip(*rows, strict=True)])
 
-        return [Way("loop", "eager", looped), *self.all_three("vectorized_map", vectorised, self.x, self.y)]
+        xla = self.spec.kind != "cnn"  # there it is several times slower than the plain graph
+        return [Way("loop", "eager", looped), *self.all_three("vectorized_map", vectorised, self.x, self.y, xla=xla)]
 
     def per_sample_norm(self):
         return self.per_sample_grad(lambda rows: tf.sqrt(squared_norms(rows)))

@@ -54,7 +54,7 @@ class Workload:
             torch.compiler.reset()  # the cells share code objects, and would run into the recompile limit
             return torch.compile(fn, dynamic=False)
 
-        return Way(f"compile({name})", "compiled", lazy(build), slow_to_build=True)
+        return Way(f"compile({name})", "compiled", lazy(build), thorough_only=True)
 
     def both(self, name, fn):
         return [Way(name, "eager", fn), self.compiled(name, fn)]
