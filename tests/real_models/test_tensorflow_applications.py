@@ -28,7 +28,7 @@ class Keras(Native):
         # With the initial statistics, the signal dies out on its way through a deep random model.
         for layer in self.model.layers:
             if isinstance(layer, keras.layers.BatchNormalization):
-                layer.momentum = 0.1
+                layer.momentum = 0.0
                 layer.beta.assign(0.1 * normal(*layer.beta.shape))  # at zero, a dead channel sits on the next kink
         self.model(normal(16, 32, 32, 3, seed=1), training=True)
 

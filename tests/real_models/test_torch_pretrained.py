@@ -1,5 +1,7 @@
 """Pretrained models from the Hugging Face hub, on a real photograph and real sentences."""
 
+import copy
+
 import numpy as np
 import torch
 import transformers as hf
@@ -30,22 +32,24 @@ def test_resnet_50():
     def loss(output, labels):
         return cross_entropy(output.logits, labels)
 
-    leaf = images.clone().requires_grad_()
-    value, saliency = ug.input_grad(model, images, labels, loss=loss, with_value=True)
-    assert_close([saliency], native(loss(model(leaf), labels), [leaf]))
-    assert labels[0] in value.output.logits[0].topk(5).indices  # the weights are the trained ones
+    # In float32 a few ReLUs flip with the rounding, which puts native autograd 0.4% from its float64 value.
+    # So the reference is float64: float32 calls must come within 1% of it, and a float64 call must equal it.
+    exact, leaves = copy.deepcopy(model).double(), images.double().requires_grad_()
+    rows = [native(loss(exact(leaves[i : i + 1]), labels[i : i + 1]), [leaves, *exact.parameters()]) for i in range(2)]
+    input_rows, *rows = (np.stack(column) for column in zip(*rows, strict=True))
 
-    # From passes over the whole batch: one image alone takes other kernels, and a few ReLUs then flip.
-    rows = [native(cross_entropy(model(images).logits[i], labels[i]), model.parameters()) for i in range(2)]
-    rows = [np.stack(column) for column in zip(*rows, strict=True)]
-    per_sample = ug.per_sample_grad(model, images, labels, loss=loss)
+    value, saliency = ug.input_grad(model, images, labels, loss=loss, with_value=True)
+    assert_close([saliency], [input_rows.mean(0)], 1e-2)
+    assert labels[0] in value.output.logits[0].topk(5).indices  # the weights are the trained ones
+    assert_close(ug.param_grad(model, images, labels, loss=loss).values(), [row.mean(0) for row in rows], 1e-2)
+
+    per_sample = ug.per_sample_grad(exact, images.double(), labels, loss=loss)
     assert list(per_sample) == [name for name, _ in model.named_parameters()]
     assert per_sample.method != "loop"
-    assert_close(per_sample.values(), rows)
-    assert_close(ug.param_grad(model, images, labels, loss=loss).values(), [row.mean(0) for row in rows])
+    assert_close(per_sample.values(), rows, 1e-9)
 
     blocks = ug.jacobian(lambda images: model(images).logits[:, labels], images[:1], batched=True)
-    assert_close(blocks[0], [native(model(leaf[:1]).logits[0, label], [leaf])[0][0] for label in labels])
+    assert_close(blocks[0], [native(exact(leaves[:1]).logits[0, label], [leaves])[0][0] for label in labels], 1e-2)
     assert all(parameter.grad is None for parameter in model.parameters())
 
 
