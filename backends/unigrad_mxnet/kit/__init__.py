@@ -2,16 +2,13 @@
 
 from __future__ import annotations
 
-from functools import partial
-from types import SimpleNamespace
 from typing import Any, ClassVar
 
 import numpy as np
 
 import unigrad as ug
-from unigrad.conformance import nets
 from unigrad.conformance.kit import Function, Kit
-from unigrad.conformance.nets import EPSILON, LayerWeights, Net, Scope, Weights
+from unigrad.conformance.nets import Net, Weights
 
 from .models import Model, nn
 from .ops import OPS, mx

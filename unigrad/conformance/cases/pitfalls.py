@@ -121,11 +121,19 @@ for _name in ("checkpoint", "reentrant_checkpoint", "custom_cube", "sine_loop"):
     )
 
 
-@scenario("pitfall", each=("1", "2", "5", "8"), prepared=True, quick=("2",))
-def chunk_size(t: Trial, size: str) -> None:
-    five = replace(MLP, name="five", inputs=(floats(5, 4),))
-    for call in ("per_sample_grad", "clipped_grad", "grad_gram", "jacobian", "jacobian.batched"):
-        run_call(t, five, CALLS[call].varied(chunk_size=int(size)))
+FIVE = replace(MLP, name="five", inputs=(floats(5, 4),))
+_CHUNKED = ("per_sample_grad", "clipped_grad", "grad_gram", "jacobian", "jacobian.batched")
+
+
+@scenario(
+    "pitfall",
+    each=[f"{size}.{call}" for size in (1, 2, 5, 8) for call in _CHUNKED],
+    prepared=True,
+    quick=[f"2.{call}" for call in _CHUNKED],
+)
+def chunk_size(t: Trial, variant: str) -> None:
+    size, _, call = variant.partition(".")
+    run_call(t, FIVE, CALLS[call].varied(chunk_size=int(size)))
 
 
 cases(
