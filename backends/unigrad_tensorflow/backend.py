@@ -87,6 +87,11 @@ class TensorFlowBackend(Backend):
                 f"Every operation on the way needs a derivative, but TensorFlow lacks one: {text} "
                 "Give it one with tf.custom_gradient, or cut the path there with tf.stop_gradient."
             )
+        if isinstance(error, ValueError) and "DistributedVariable.handle is not available" in text:
+            return UnsupportedError(
+                "TensorFlow differentiates a strategy's variables one replica at a time, but this call is directly "
+                "inside strategy.scope(). Make it in strategy.run, or outside the scope."
+            )
         return None
 
     def vjp(

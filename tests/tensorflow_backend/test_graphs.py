@@ -141,6 +141,20 @@ def test_input_grad_computes_no_weight_gradient(layer):
     assert {op for op, count in ran if count == size} == {"ReadVariableOp"}
 
 
+def test_mirrored_statistics_stay_as_they_were():
+    strategy, x = tf.distribute.MirroredStrategy(["CPU:0", "CPU:1"]), tf.constant(X)
+    with strategy.scope():
+        norm = keras.layers.BatchNormalization()
+        norm.build(X.shape)
+        assert_allclose(ug.input_grad(norm, x, training=True), 0, atol=1e-6)
+        with pytest.raises(ug.UnsupportedError, match="outside the scope"):
+            ug.param_grad(norm, x)
+    assert_allclose(ug.param_grad(norm, x, training=True)["beta"], 3)
+    results = strategy.run(lambda: ug.param_grad(norm, x, training=True)["beta"])
+    assert_allclose(strategy.experimental_local_results(results), 3)
+    assert_allclose(strategy.experimental_local_results(norm.moving_mean.value), 0)
+
+
 class Traced(keras.Model):
     def __init__(self):
         super().__init__()
@@ -169,6 +183,7 @@ def test_a_keras_model_with_a_function_inside(prepared):
     assert_allclose(model.norm.moving_mean.numpy(), X.mean(0) * 3 / 4)
 
 
+@pytest.mark.filterwarnings("ignore:.*does not support masking")  # Keras: the mask ends at this layer.
 @pytest.mark.parametrize("sequences", [False, True])
 def test_an_unrolled_recurrence_keeps_its_mask(sequences):
     recurrent = keras.layers.SimpleRNN(2, return_sequences=sequences, go_backwards=sequences)

@@ -10,13 +10,19 @@ import pytest
 RUN = """
 import sys, pytest
 sys.modules["tensorflow"] = None
-sys.exit(pytest.main(["-q", "--noconftest", "-p", "no:cacheprovider", sys.argv[1]]))
+sys.exit(pytest.main(["-q", "--noconftest", "-p", "no:cacheprovider", *sys.argv[1:]]))
 """
 
 
+QUICK = "names_are_given or frozen or statistics_move or per_sample_gradients"
+
+
+@pytest.mark.parametrize("selection", [QUICK, pytest.param("", marks=pytest.mark.slow)], ids=["some", "all"])
 @pytest.mark.parametrize("name", ["torch", "jax"])
-def test_the_adapter_without_tensorflow(name):
+def test_the_adapter_without_tensorflow(name, selection):
     tests = Path(__file__).with_name("test_keras.py")
     environment = os.environ | {"KERAS_BACKEND": name}
-    done = subprocess.run([sys.executable, "-c", RUN, tests], env=environment, capture_output=True, text=True)
+    done = subprocess.run(
+        [sys.executable, "-c", RUN, tests, "-k", selection], env=environment, capture_output=True, text=True
+    )
     assert done.returncode == 0, done.stdout + done.stderr

@@ -75,7 +75,7 @@ LAYERS = {
     "SpectralNormalization": (lambda: [layers.Dense(3), 200], [VECTOR]),
     "TimeDistributed": (lambda: [layers.Dense(3)], [SEQUENCE]),
 }
-QUICK = ("BatchNormalization", "Conv2D", "Dropout", "Embedding", "Bidirectional")
+QUICK = ("BatchNormalization", "Conv2D", "Dropout", "Embedding")
 # TensorFlow or Keras computes these in float32 only.
 SINGLE = ("AveragePooling3D", "MaxPooling3D", "AdaptiveAveragePooling3D", "AdaptiveMaxPooling3D", "Resizing")
 SINGLE += ("MelSpectrogram", "RandomRotation", "RandomShear", "RandomTranslation", "RandomZoom")
