@@ -83,6 +83,14 @@ def _block_grad(name: str, inputs: list[Array], attrs: Attrs) -> list[Array]:
     return _unrecorded("_copy", inputs, {})
 
 
+@_repairs("round", "rint", "floor", "ceil", "trunc", "fix")
+def _rounding(name: str, inputs: list[Array], attrs: Attrs) -> list[Array]:
+    """Its gradient is a true zero. The native one crashes the process when a sum hands it to two operands."""
+    if not mx.autograd.is_recording():
+        return emit(name, inputs, attrs)
+    return [op("where", full_like(inputs[0], 0), inputs[0], *_unrecorded(name, inputs, attrs))]
+
+
 @_repairs("Cast")
 def _cast(name: str, inputs: list[Array], attrs: Attrs) -> list[Array]:
     return (emit if "float" in str(attrs["dtype"]) else _unrecorded)(name, inputs, attrs)

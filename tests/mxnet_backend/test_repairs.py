@@ -151,3 +151,17 @@ def test_recurrent_dropout_is_that_of_a_plain_call(dtype, create_graph):
             same = np.allclose(dropping(x).asnumpy(), plain(x).asnumpy(), atol=1e-5)
         got = ug.input_grad(dropping, x, training=training, create_graph=create_graph)
         assert np.allclose(got.asnumpy(), expected, atol=1e-5) == same
+
+
+@pytest.mark.parametrize("name", ["round", "rint", "floor", "ceil", "trunc", "fix", "sign"])
+def test_rounding_a_sum_gives_true_zeros(name):
+    def model(a, b):
+        return getattr(nd, name)(nd.elemwise_add(a, b))
+
+    inputs = nd.array([0.3, np.inf]), nd.array([1.0, 2.0])
+    for value, gradients in (
+        ug.input_grad(model, inputs, with_value=True),
+        ug.prepare(ug.input_grad, model, with_value=True)(inputs),
+    ):
+        assert_allclose(value.output.asnumpy(), model(*inputs).asnumpy())
+        assert_allclose([g.asnumpy() for g in gradients], np.zeros((2, 2)))
