@@ -124,7 +124,7 @@ def native_selector(t: Trial) -> None:
 @scenario("argument", flavours=lambda kit: mutable(kit) if kit.freeze else (), prepared=True)
 def frozen(t: Trial) -> None:
     s = t.build(MLP)
-    answers = {ug.param_grad: s.oracle.param_grad, ug.per_sample_grad: s.oracle.per_sample_grad}
+    answers: dict[Any, Any] = {ug.param_grad: s.oracle.param_grad, ug.per_sample_grad: s.oracle.per_sample_grad}
     require(s.layout and t.kit.freeze, "the layout must be read before the layer is frozen")
     t.kit.freeze(s.model, "fc1")  # type: ignore[misc]
     for op, answer in answers.items():

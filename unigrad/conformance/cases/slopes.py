@@ -39,14 +39,15 @@ def call_by(t: Trial, way: str, function: Function, slope: np.ndarray) -> tuple[
     """What `way` must give if `function` has this slope at X, and a function that makes the call."""
     x, eye = t.array(X), np.eye(2)
     scaled = ug.Functional(lambda p, x: function(t.ops.mul(x, p["w"])), {"w": t.array([1, 1])})
-    expected, op, model, data, options = {
+    ways: dict[str, tuple[Any, ...]] = {
         "input_grad": (slope, ug.input_grad, function, (x,), {}),
         "jacobian": (np.diag(slope.ravel()).reshape(2, 2, 2, 2), ug.jacobian, function, (x,), {}),
         "jacobian.batched": (slope[:, :, None] * eye, ug.jacobian, function, (x,), {"batched": True}),
         "jvp": (slope * X, ug.jvp, function, (x, t.array(X)), {}),
         "param_grad": ({"w": (slope * X).sum(0)}, ug.param_grad, scaled, (x,), {}),
         "per_sample_grad": ({"w": slope * X}, ug.per_sample_grad, scaled, (x,), {}),
-    }[way]
+    }
+    expected, op, model, data, options = ways[way]
 
     def call() -> Any:
         with t.unchanged(model, data):
