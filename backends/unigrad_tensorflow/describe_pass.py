@@ -60,7 +60,7 @@ class TensorFlowInspector(Inspector):
             yield [old if isinstance(old, tf.Variable) else new for old, new in zip(variables, values, strict=True)]
 
 
-def _note(flow: Flow, kind: Any, inputs: Any, attrs: Any, outputs: Any, **names: Any) -> None:
+def _note(flow: Flow, kind: Any, inputs: Any, attrs: Any, outputs: Any, *name_and_graph: Any, **names: Any) -> None:
     name = tf.compat.as_str(kind).lower()
     floating = [y for y in outputs if y.dtype.is_floating or y.dtype.is_complex or y.dtype == tf.variant]
     if name in (*FLAT, *PICKS):

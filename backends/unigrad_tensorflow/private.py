@@ -58,7 +58,7 @@ def call(function: Any, tensors: list[Any]) -> list[Any]:
 
 @contextmanager
 def on_each_operation(callback: Callable[..., None]) -> Iterator[None]:
-    """`callback(type, inputs, attrs, outputs, **names)` after this thread's operations. Eager ones leave no graph."""
+    """`callback(type, inputs, attrs, outputs, ...)` after this thread's operations. Eager ones leave no graph."""
     op_callbacks.add_op_callback(callback)
     try:
         yield

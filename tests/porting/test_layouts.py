@@ -28,7 +28,7 @@ TORCH = {
     "separable": (lambda: nn.Sequential(nn.Conv2d(4, 8, 3, groups=4, bias=False), nn.Conv2d(8, 3, 1)), IMAGE),
     "transposed": (lambda: nn.ConvTranspose2d(4, 4, 3, 2), IMAGE),
     "grouped transposed": (lambda: nn.ConvTranspose2d(4, 6, 3, 2, groups=2), IMAGE),
-    "group norm": (lambda: nn.GroupNorm(2, 4), IMAGE),
+    "group norm": (lambda: nn.Sequential(nn.Conv2d(4, 4, 1), nn.GroupNorm(2, 4)), IMAGE),
     "rms norm": (lambda: nn.RMSNorm(4, eps=1e-6), (2, 4)),
     "gru": (lambda: Sequence(nn.GRU(4, 4, batch_first=True)), SERIES),
     "rnn": (lambda: Sequence(nn.RNN(4, 4, batch_first=True)), SERIES),
@@ -48,7 +48,7 @@ def keras_layer(kind):
         "depthwise": lambda: [layers.DepthwiseConv2D(3, depth_multiplier=2)],
         "separable": lambda: [layers.SeparableConv2D(3, 3, depth_multiplier=2)],
         "transposed": lambda: [layers.Conv2DTranspose(4, 3, 2)],
-        "group norm": lambda: [layers.GroupNormalization(2, epsilon=1e-5)],
+        "group norm": lambda: [layers.Conv2D(4, 1), layers.GroupNormalization(2, epsilon=1e-5)],
         "rms norm": lambda: [layers.RMSNormalization()],
         "gru": lambda: [layers.GRU(4, return_sequences=True)],
         "rnn": lambda: [layers.SimpleRNN(4, return_sequences=True)],
@@ -87,7 +87,9 @@ def nnx_layer(kind):
         "square": lambda: nnx.Linear(4, 4, **zeros),
         "depthwise": lambda: nnx.Conv(4, 8, (3, 3), padding="VALID", feature_group_count=4, **zeros),
         "transposed": lambda: nnx.ConvTranspose(4, 4, (3, 3), (2, 2), padding="VALID", **zeros),
-        "group norm": lambda: nnx.GroupNorm(4, 2, epsilon=1e-5, **rngs),
+        "group norm": lambda: nnx.Sequential(
+            nnx.Conv(4, 4, (1, 1), **zeros), nnx.GroupNorm(4, 2, epsilon=1e-5, **rngs)
+        ),
         "rnn": lambda: nnx.RNN(nnx.SimpleCell(4, 4, **cell)),
         "bidirectional": lambda: nnx.Bidirectional(*(nnx.RNN(nnx.LSTMCell(4, 4, **cell)) for _ in range(2))),
     }[kind]()
@@ -164,12 +166,13 @@ def test_there_and_back(make, kind):
     expected = output(source, x)
     target = ug.copy_weights(source, make(kind), inputs=x)
     last = shape == IMAGE and make in (keras_layer, nnx_layer, linen_layer)
-    got = output(target, x.transpose(0, 2, 3, 1) if last else x)
+    given = x.transpose(0, 2, 3, 1) if last else x
+    got = output(target, given)
     np.testing.assert_allclose(got.transpose(0, 3, 1, 2) if last and got.ndim == 4 else got, expected, atol=2e-5)
     report = ug.compare(source, target, x)
     assert report.ok, str(report)
     assert any(row["parameter_gradient"] is not None for row in report.rows)
-    back = ug.copy_weights(target, build())
+    back = ug.copy_weights(target, build(), inputs=given)
     np.testing.assert_allclose(output(back, x), expected, atol=2e-5)
 
 

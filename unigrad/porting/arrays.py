@@ -80,10 +80,11 @@ def _unpaired(sides: tuple[Side, Side], rest: list[list[Layer]]) -> ArgumentErro
     partner = candidates[0].name if candidates else "..."
     pair = (partner, layer.name) if lonely else (layer.name, partner)
     omit = f"None: [{layer.name!r}]" if lonely else f"{layer.name!r}: None"
+    unseen = "" if all(side.recording for side in sides) else " A model could not be run: inputs= may settle it."
     return ArgumentError(
         f"Each layer needs one partner of its kind and shape, but there is no clear one for the {sides[lonely].role}'s "
         f"{_listed(rest[lonely])}. {found} Pair them with mapping={{{pair[0]!r}: {pair[1]!r}}}, "
-        f"or leave one out with mapping={{{omit}}}."
+        f"or leave one out with mapping={{{omit}}}.{unseen}"
     )
 
 

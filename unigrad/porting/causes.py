@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 import math
 from collections.abc import Callable, Iterator, Sequence
@@ -13,7 +14,7 @@ from unigrad.porting.side import Side
 from unigrad.porting.stations import Both, Station
 
 _erf = np.vectorize(math.erf, otypes=[float])
-_SAMPLE = 2048  # Elements that a guess is tried on.
+_SAMPLE = 512  # Elements that a guess is tried on.
 _FUNCTIONS: dict[str, Callable[[np.ndarray], np.ndarray]] = {
     "no activation": lambda x: x,
     "ReLU": lambda x: np.maximum(x, 0),
@@ -104,26 +105,29 @@ def _relation(both: Both, tolerance: float) -> str | None:
 
 
 def _recomputed(both: Both, values: list[tuple[str, Both]], roles: tuple[str, str], tolerance: float) -> str | None:
-    """Finds each model's value as an activation of an earlier one, or of the sum of two."""
-    picked = np.random.default_rng(0).integers(both[0].size, size=min(both[0].size * 4, _SAMPLE))
-    sources = [
-        (name, own[0].flat[picked].astype(float)) for name, own in reversed(values) if own[0].shape == both[0].shape
+    """Finds each model's value as an activation of an earlier one, or of the sum of two, pooled or not."""
+    if not values or both[0].dtype.kind == "c" or not both[0].size:
+        return None
+    shape, picked = both[0].shape, np.random.default_rng(0).integers(both[0].size, size=_SAMPLE)
+    last = values[-1][1][0]
+    if last.ndim == 4 and len(shape) == 2:  # Of the first sample only, and by the cheap activations.
+        shape, functions, poolings = last.shape, dict(list(_FUNCTIONS.items())[:2]), list(_poolings(last[0].shape))
+        both, picked = (both[0][0], both[1][0]), np.arange(both[0].shape[1])
+        sources = [(name, own[0][0]) for name, own in reversed(values) if own[0].shape == shape]
+    else:
+        functions, poolings = _FUNCTIONS, [form.same]
+        sources = [(name, own[0].flat[picked]) for name, own in reversed(values) if own[0].shape == shape]
+    sums: list[tuple[tuple[str, ...], np.ndarray]] = [((name,), x) for name, x in sources[:3]]
+    sums += [((m, n), x + y) for m, x in sources[:2] for n, y in sources[:12] if m != n]
+    tried = [
+        (pool(f(x)).ravel(), name, terms) for terms, x in sums for name, f in functions.items() for pool in poolings
     ]
-    recent = sources[:3]
-    sums = [((name,), x) for name, x in recent] + [((m, n), x + y) for m, x in recent for n, y in sources if m != n]
 
     def recipe(array: np.ndarray) -> tuple[str, tuple[str, ...]] | None:
-        wanted = array.flat[picked]
-        with np.errstate(all="ignore"):
-            trials = (
-                (agreement.error(wanted, f(x)), name, terms) for terms, x in sums for name, f in _FUNCTIONS.items()
-            )
-            close = [trial for trial in trials if trial[0] <= tolerance]
-        best = min(close, key=lambda trial: (len(trial[2]), trial[0]), default=None)
-        return best and (best[1], best[2])
+        found = [(len(terms), agreement.error(array.flat[picked], made), name, terms) for made, name, terms in tried]
+        close = [trial for trial in found if trial[1] <= tolerance]
+        return min(close, key=lambda trial: trial[:2])[2:] if close else None
 
-    if both[0].dtype.kind == "c":
-        return None
     ours, theirs = map(recipe, both)
     if not ours or not theirs:
         return None
@@ -134,6 +138,20 @@ def _recomputed(both: Both, values: list[tuple[str, Both]], roles: tuple[str, st
     if ours[0] != theirs[0]:
         return f"the {roles[0]} applies {ours[0]} and the {roles[1]} {theirs[0]}"
     return f"the {roles[0]} uses {' + '.join(ours[1])} and the {roles[1]} {' + '.join(theirs[1])}"
+
+
+def _poolings(shape: tuple[int, ...]) -> Iterator[form.View]:
+    """The usual ways from one feature map, with its channels first or last, to features with channels last."""
+    for axis, reduce in itertools.product((0, 2), (np.max, np.mean)):
+        height, width = np.delete(shape, axis)
+        for rows, columns in {(1, 1), (2, 2), (height, width)}:
+            if height % rows == width % columns == 0:
+                tiles = (height // rows, rows, width // columns, columns, -1)
+                yield functools.partial(_pooled, axis, tiles, reduce)
+
+
+def _pooled(axis: int, tiles: tuple[int, ...], reduce: Callable[..., np.ndarray], image: np.ndarray) -> np.ndarray:
+    return reduce(np.moveaxis(image, axis, -1).reshape(tiles), axis=(1, 3))
 
 
 def parameter_cause(station: Station, stations: Sequence[Station], a: Side, b: Side) -> str | None:

@@ -74,7 +74,8 @@ def _shapes(sides: Sequence[Side]) -> Iterator[tuple[tuple[int, ...], bool]]:
     if convolutions := [layer for layer in layers if layer.kind == "convolution"]:
         first = min(convolutions, key=lambda layer: layer.shape[-2] * layer.settings["groups"])
         channels, rank = first.shape[-2] * first.settings["groups"], len(first.shape) - 2
-        for size in _IMAGE_SIZES[: None if rank < 3 else -2]:
+        cheap = not sides[0].models.backend.immutable  # JAX compiles each operation for each new shape.
+        for size in (*_IMAGE_SIZES[: None if rank < 3 else -2], *range(1, 64 if cheap and rank < 3 else 1)):
             space = (size,) * rank
             yield (_BATCH, *space, channels) if first.channel_axis == -1 else (_BATCH, channels, *space), False
     readers = [layer for layer in layers if layer.kind not in ("embedding", "convolution", ARRAY)]

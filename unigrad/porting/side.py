@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from unigrad import arrays
-from unigrad.arguments.models import Functional, Models, holder
+from unigrad.arguments.models import Models, holder
 from unigrad.diagnosis.inspectors import describer_of
 from unigrad.diagnosis.recording import Recording, Visit, to_host
 from unigrad.porting import form
@@ -21,7 +21,7 @@ ARRAY = "array"  # The kind of a parameter that belongs to no layer with a known
 def descriptions(models: Models) -> dict[str, list[Layer]]:
     """As the backends give them, by name. Parents come before their children."""
     nest, natives = holder(models.model), models.layers()
-    if models.modules and not isinstance(models.model, Functional):
+    if any(member.module and not member.name for member in models.members):
         natives = {"": nest, **natives}
     ordered = sorted(natives.items(), key=lambda item: item[0].count(".") + bool(item[0]))
     found = {name: describer_of(models.backend, native).describe(native, nest) for name, native in ordered}
