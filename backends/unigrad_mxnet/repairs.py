@@ -21,8 +21,14 @@ PREDICATES = [
     for form in ("_{}", "_{}_scalar", "broadcast_{}")
 ]
 # MXNet gives these a gradient of zeros, which would pass for a path.
+_DISTRIBUTIONS = [
+    *["uniform", "normal", "gamma", "exponential", "poisson"],
+    *["negative_binomial", "generalized_negative_binomial"],
+]
 _CUTS = [
     *PREDICATES,
+    *(form.format(name) for name in _DISTRIBUTIONS for form in ("_random_{}_like", "_sample_{}")),
+    *["_contrib_allclose", "_histogram", "_ravel_multi_index", "_unravel_index", "_np_ones_like", "_np_zeros_like"],
     *[
         "logical_not",
         "argmax",

@@ -27,8 +27,10 @@ def mark(arrays: list[Array]) -> list[Array]:
 def watch(array: Array, zeros: Array) -> tuple[Array, Array]:
     """The array again, and a variable whose gradient is the array's: MXNet gives no gradient for other nodes."""
     (zeros,) = mark([zeros])
+    # The faster sum crashes on a gradient that is zero by construction, and only `nd` operators are repaired of those.
+    add = "broadcast_add" if isinstance(array, mx.np.ndarray) else "elemwise_add"
     with recording(True):
-        return op("elemwise_add", array, zeros), zeros
+        return op(add, array, zeros), zeros
 
 
 def anchored(array: Array) -> Array:

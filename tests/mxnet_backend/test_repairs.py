@@ -84,7 +84,15 @@ def test_a_custom_function_whose_first_input_needs_no_gradient():
 
 @pytest.mark.parametrize(
     "cut",
-    [nd.BlockGrad, nd.ones_like, lambda x: x > 0, lambda x: x.astype("int32").astype("float32"), nd.argsort],
+    [
+        nd.BlockGrad,
+        nd.ones_like,
+        lambda x: x > 0,
+        lambda x: x.astype("int32").astype("float32"),
+        nd.argsort,
+        nd.random.uniform_like,
+        lambda x: nd.random.normal(x, x),
+    ],
 )
 def test_an_operator_with_a_gradient_of_zeros_is_a_cut(cut):
     with pytest.raises(ug.DisconnectedError):
