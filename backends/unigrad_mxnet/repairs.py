@@ -110,6 +110,13 @@ def _topk(name: str, inputs: list[Array], attrs: Attrs) -> list[Array]:
     return [values, *map(cut, indices)]
 
 
+@_repairs("_sample_multinomial")
+def _multinomial(name: str, inputs: list[Array], attrs: Attrs) -> list[Array]:
+    """Only the log-likelihood has a gradient."""
+    samples, *likelihood = (emit if attribute(attrs, "get_prob", False) else _unrecorded)(name, inputs, attrs)
+    return [cut(samples), *likelihood]
+
+
 @_repairs(*_INDICES)
 def _cut_indices(name: str, inputs: list[Array], attrs: Attrs) -> list[Array]:
     inputs = [cut(x) if position == _INDICES[name] else x for position, x in enumerate(inputs)]

@@ -90,6 +90,7 @@ def test_a_custom_function_whose_first_input_needs_no_gradient():
         lambda x: x > 0,
         lambda x: x.astype("int32").astype("float32"),
         nd.argsort,
+        lambda x: nd.random.multinomial(x / 3, dtype="float32"),
         nd.random.uniform_like,
         lambda x: nd.random.normal(x, x),
     ],
