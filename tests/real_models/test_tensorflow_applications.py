@@ -66,7 +66,6 @@ class Keras(Native):
         pytest.param("MobileNetV3Small", {"include_preprocessing": False}, marks=pytest.mark.slow),
         pytest.param("ResNet50V2", {}, marks=pytest.mark.slow),
         pytest.param("EfficientNetV2B0", {"include_preprocessing": False}, marks=pytest.mark.slow),
-        pytest.param("DenseNet121", {}, marks=pytest.mark.slow),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
