@@ -52,7 +52,9 @@ class JaxPullback(Pullback):
     def reached(self, wanted: Sequence[bool]) -> list[bool]:
         linear, constant = private.linear_part(self._pull)
         live = [asked for asked, left_out in zip(wanted, constant, strict=True) if not left_out]
-        return jaxprs.needed_inputs(linear, live)[: len(self._primals) + len(self._variables)]
+        count, needed = len(self._primals) + len(self._variables), jaxprs.needed_inputs(linear, live)
+        # Residuals may come first, and the anchor comes last.
+        return needed[len(needed) - count - self._watching :][:count]
 
     def pull(self, cotangents: Gradients) -> Gradients:
         wanted = [

@@ -9,6 +9,8 @@ import jax
 from jax.extend import core
 from jax.extend.core import primitives
 
+from unigrad_jax import private
+
 
 class Contents(NamedTuple):
     constants: frozenset[int]  # The `id` of each array that it closes over.
@@ -54,9 +56,10 @@ def _needed_operands(equation: Any, wanted: list[bool]) -> Iterable[bool]:
         return [True, *map(any, zip(*branches, strict=True))]
     if primitive is not primitives.scan_p or not params["length"]:
         return repeat(True)
+    constants, carries = private.scan_layout(params)
     while True:  # A carry that one step needs is wanted of the step before.
         needed = needed_inputs(params["jaxpr"].jaxpr, wanted)
-        carried = [i for i in range(params["num_carry"]) if needed[params["num_consts"] + i] and not wanted[i]]
+        carried = [i for i in range(carries) if needed[constants + i] and not wanted[i]]
         if not carried:
             return needed
         wanted = [asked or i in carried for i, asked in enumerate(wanted)]

@@ -98,6 +98,14 @@ def linear_part(pull: Any) -> tuple[Any, Sequence[bool]]:
     return pull.jaxpr, pull.fun.args[1]
 
 
+def scan_layout(params: Any) -> tuple[int, int]:
+    """How many of a `scan`'s operands are constants, and how many after them are carried."""
+    if "num_carry" in params:  # JAX 0.10
+        return params["num_consts"], params["num_carry"]
+    constants, carries, _ = params["ft_in"].unpack()
+    return len(constants), len(carries)
+
+
 def no_cotangent(output: Array) -> Any:
     """A zero that is never multiplied, so that it cannot turn an unused output's infinity into NaN."""
     return ad.Zero(jax.typeof(output).to_ct_aval())

@@ -32,7 +32,7 @@ def test_the_linear_part_shows_what_is_reached():
     outputs, pull = jax.vjp(lambda a, b, c: [jnp.ones(()), jnp.sqrt(a), b * 0], 0.0, 1.0, 2.0)
     linear, constant = private.linear_part(pull)
     assert list(constant) == [True, False, False]
-    assert jaxprs.needed_inputs(linear, [True, True]) == [True, True, False]
+    assert jaxprs.needed_inputs(linear, [True, True])[-3:] == [True, True, False]
     assert pull([outputs[0], private.no_cotangent(outputs[1]), outputs[2]]) == (0, 0, 0)
 
 
