@@ -1,7 +1,7 @@
 """Any loader's batches, as NumPy arrays with a checksum of all the data so far."""
 
 import hashlib
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Generator, Iterable, Mapping
 from typing import Any, NamedTuple
 
 import google_crc32c
@@ -18,7 +18,7 @@ class Batch(NamedTuple):
     checksum: str  # Of this batch and all before it.
 
 
-def read(batches: Iterable[Any]) -> Iterator[Batch]:
+def read(batches: Iterable[Any]) -> Generator[Batch, None, None]:
     so_far = ""
     for batch in batches:
         inputs, targets = on_host(_pair(batch))

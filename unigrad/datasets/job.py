@@ -63,7 +63,7 @@ class Job:
 
     def models(self, batch: Batch) -> Models:
         """Lazy layers make their weights from this batch."""
-        given = {name: self.options.get(name) for name in ("loss", "training", "backend")}
+        given: dict[str, Any] = {name: self.options.get(name) for name in ("loss", "training", "backend")}
         with Call(self._prepared, *self._data(batch), **given) as call:
             return call.models
 

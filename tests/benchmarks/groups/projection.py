@@ -46,14 +46,16 @@ def ways(backend, call, model, size):
 
     @functools.cache
     def sketch(name, shape):
-        return Sketch(0, dim, name, shape, lambda table: array(table.astype(f"{table.dtype.kind}4")))
+        own = Sketch(0, dim, name, shape, lambda table: array(table.astype(f"{table.dtype.kind}4")))
+        compiled = engine.framework.jit if backend == "jax" else lambda function: function
+        return compiled(lambda matrix: own(engine, Dense(matrix), samples))
 
     def by_gaussian():
         blocks = (m[:, i : min(i + BLOCK, m.shape[1])] for _, _, m in rows() for i in range(0, m.shape[1], BLOCK))
         return sum(xp.matmul(block, gaussian(block.shape[1])) for block in blocks)
 
     def by_sketch():
-        return sum(sketch(name, tuple(g.shape[1:]))(engine, Dense(matrix), samples) for name, g, matrix in rows())
+        return sum(sketch(name, tuple(g.shape[1:]))(matrix) for name, g, matrix in rows())
 
     return [
         Way("materialise, then unigrad's projection", "eager", by_sketch),
