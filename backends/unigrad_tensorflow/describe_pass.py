@@ -5,6 +5,7 @@ from collections.abc import Hashable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
+import numpy as np
 import tensorflow as tf
 
 from unigrad.contract.backend import Arrays
@@ -42,8 +43,10 @@ class TensorFlowInspector(Inspector):
         tensor = type(tf.constant(0))
         with ExitStack() as stack:
             stack.enter_context(private.on_each_operation(functools.partial(_note, flow)))
-            for method, by in _LEAVING.items():
-                stack.enter_context(patched(tensor, method, _leaving(flow, by, getattr(tensor, method))))
+            # NumPy reads a tensor's buffer without calling any of its methods.
+            for owner, names in ((tensor, _LEAVING), (np, {"asarray": "NumPy", "array": "NumPy"})):
+                for name, by in names.items():
+                    stack.enter_context(patched(owner, name, _leaving(flow, by, getattr(owner, name))))
             stack.enter_context(
                 patched(tensor, private.EAGER_COPY, _copying(flow, getattr(tensor, private.EAGER_COPY)))
             )
@@ -85,9 +88,9 @@ def _copying(flow: Flow, native: Any) -> Any:
 
 
 def _leaving(flow: Flow, by: str, native: Any) -> Any:
-    def read(tensor: Any, *args: Any, **kwargs: Any) -> Any:
-        flow.cuts_by(by, [tensor], leaves=True)
+    def read(*args: Any, **kwargs: Any) -> Any:
+        flow.cuts_by(by, args[:1], leaves=True)
         with flow.unseen():
-            return native(tensor, *args, **kwargs)
+            return native(*args, **kwargs)
 
     return read

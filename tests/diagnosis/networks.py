@@ -1,5 +1,7 @@
 """A dense network and the ways to cut a path, on each backend."""
 
+import itertools
+
 import numpy as np
 
 import unigrad as ug
@@ -7,7 +9,7 @@ import unigrad as ug
 
 def network(backend, sizes, activation="tanh", seed=0, scale=1.0):
     """Its dense layers' names, in order, are in `dense_names`."""
-    pairs = list(zip(sizes, sizes[1:], strict=False))
+    pairs = list(itertools.pairwise(sizes))
     if backend == "torch":
         from torch import nn
 

@@ -77,7 +77,7 @@ class Recording:
     inputs: dict[str, np.ndarray] = field(default_factory=dict)  # The floating ones, by name.
     input_gradients: dict[str, np.ndarray | None] = field(default_factory=dict)
     gradients: dict[int, np.ndarray | None] = field(default_factory=dict)  # By slot.
-    marks: dict[str | int, int] = field(default_factory=dict)  # Of inputs and slots, in the flow.
+    marks: dict[Hashable, int] = field(default_factory=dict)  # In the flow, by input name and by slot.
     flow: Flow | None = None
 
 

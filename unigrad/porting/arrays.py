@@ -15,7 +15,6 @@ from unigrad.porting.side import Side
 
 def pair_arrays(sides: tuple[Side, Side], slots: Sequence[list[int]]) -> list[tuple[Layer, Layer]]:
     """All these slots must find a partner, but for buffers that belong to no known layer."""
-    a, b = sides
     homes = [{slot: layer for layer in side.layers for slot in layer.slots} for side in sides]
     free = [{slot: side.array(slot) for slot in own} for side, own in zip(sides, slots, strict=True)]
     pairs = []
@@ -34,7 +33,7 @@ def pair_arrays(sides: tuple[Side, Side], slots: Sequence[list[int]]) -> list[tu
         if second.shape != shape:
             if len(shape) != 2 or second.shape != shape[::-1]:
                 return
-            second = dataclasses.replace(b.array(theirs, lambda array: np.squeeze(array).T), order=second.order)
+            second = dataclasses.replace(sides[1].array(theirs, lambda array: np.squeeze(array).T), order=second.order)
         pairs.append((first, second))
         del free[0][ours], free[1][theirs]
 

@@ -77,7 +77,8 @@ def _tensors(station: Station, a: Side, b: Side, tolerance: float) -> Iterator[s
             if any(agreement.error(first, array) <= tolerance for array in turned):
                 yield f"its {role} is transposed in the {b.role}"
             else:
-                yield f"its {role} differs: {_relation((first, second), tolerance) or 'was it copied? See ug.copy_weights'}"
+                how = _relation((first, second), tolerance) or "ug.copy_weights gives the port the original's"
+                yield f"its {role} differs: {how}"
 
 
 def _settings(station: Station, a: Side, b: Side) -> Iterator[str]:

@@ -21,6 +21,8 @@ from unigrad.porting.passes import Passes
 from unigrad.porting.stations import Station
 from unigrad.reports.report import Plot, Report, Row
 
+_GRADIENT_ONLY = "gradient differs"
+
 
 class Comparison(Report):
     kind = "compare"
@@ -29,6 +31,10 @@ class Comparison(Report):
     @property
     def plot(self) -> Plot:  # type: ignore[override]
         return Plot("Largest relative difference by layer", self.columns[3:6], self.details["tolerance"])
+
+    def stands_out(self, row: Row) -> bool:
+        """A difference going forward changes every gradient, which then tells nothing."""
+        return not row["ok"] and not (self.first_forward and row["note"] == _GRADIENT_ONLY)
 
     @property
     def first_forward(self) -> str | None:
@@ -162,7 +168,8 @@ class _Verdict:
         known = [error for error in (station.input_error, station.output_error) if error is not None]
         firsts = [way for way, first in (("forward", first_forward), ("backward", first_backward)) if first]
         ok = not self._forward(station) and not self._backward(station)
-        note = f"first {' and '.join(firsts)}" if firsts else "" if ok else "differs"
+        note = "" if ok else "differs" if self._forward(station) else _GRADIENT_ONLY
+        note = f"first {' and '.join(firsts)}" if firsts else note
         errors = (float(np.max(known)) if known else None, station.gradient_error, station.parameter_error)
         return dict(zip(Comparison.columns, (station.a, station.b, station.kind, *errors, note), strict=True)) | {
             "ok": ok

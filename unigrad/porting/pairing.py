@@ -71,7 +71,7 @@ class _Pairing:
             self._obey_for_parameters(names[0][0], names[1][0], axes)
         else:
             chosen = [[layer for name in names[i] for layer in self._take(i, name)] for i in (0, 1)]
-            if any(self._match(*chosen, trusted=True)) or not all(chosen):
+            if any(self._match(chosen[0], chosen[1], trusted=True)) or not all(chosen):
                 found = [", ".join(map(str, own)) or "no layer with a known layout" for own in chosen]
                 raise ArgumentError(
                     f"mapping must pair layers of one kind and shape, but {key!r}: {value!r} pairs {found[0]} with "

@@ -36,7 +36,7 @@ class Side:
     def __init__(self, role: str, models: Models, recording: Recording | None = None) -> None:
         self.role, self.models = role, models
         backend = models.backend
-        self.values = [to_host(backend, x) if arrays.is_inexact(backend, x) else None for x in models.read()]
+        self.values = [to_host(backend, x if arrays.is_inexact(backend, x) else None) for x in models.read()]
         self.set_recording(recording)
         self.spare: set[int] = set()
         self._origins = {id(slot.origin): position for position, slot in enumerate(models.slots)}

@@ -89,12 +89,12 @@ def _name(name: str, visit: Visit) -> str:
 
 def _compare_values(station: Station, a: Side, b: Side) -> None:
     pair = station.pair
-    visits = station.visits or (
-        pair and tuple(next(iter(s.visits_of(x)), None) for s, x in zip((a, b), pair, strict=True))
-    )
-    if not visits or not visits[0] or not visits[1]:
+    if station.visits:
+        ours, theirs = station.visits
+    elif pair and a.visits_of(pair.a) and b.visits_of(pair.b):  # Their inputs may still show.
+        ours, theirs = a.visits_of(pair.a)[0], b.visits_of(pair.b)[0]
+    else:
         return
-    ours, theirs = visits
     readers = (pair.a.input, pair.b.input) if pair else (form.same, form.same)
     if readers[0] and readers[1] and ours.input is not None and theirs.input is not None:
         first, second = readers[0](ours.input), readers[1](theirs.input)
@@ -167,17 +167,20 @@ def _between(a: Side, b: Side, stations: list[Station]) -> Iterator[Station]:
 
 def _stretches(side: Side, stations: list[Station], i: int) -> dict[Station | None, list[Visit]]:
     anchors = {station.visits[i]: station for station in reversed(stations) if station.visits}
-    owners = {layer.owner for layer in side.layers}
     hidden = [layer.owner for layer in side.layers if layer.kind in form.RECURRENT or layer.part]
     parents = {name[:end] for name in side.visits for end, letter in enumerate(name) if letter == "."}
+    skipped = parents | {layer.owner for layer in side.layers}
     stretches: dict[Station | None, list[Visit]] = {}
     anchor = None
     for visit in side.sequence:
         if visit in anchors:
             anchor = anchors[visit]
-        elif visit.name not in owners | parents and not any(is_within(visit.name, owner) for owner in hidden):
-            if not _PLUMBING.search(type(visit.layer).__name__.lower()):
-                stretches.setdefault(anchor, []).append(visit)
+        elif not (
+            visit.name in skipped
+            or any(is_within(visit.name, owner) for owner in hidden)
+            or _PLUMBING.search(type(visit.layer).__name__.lower())
+        ):
+            stretches.setdefault(anchor, []).append(visit)
     return stretches
 
 

@@ -9,11 +9,11 @@ from typing import Any
 from unigrad.reports.report import Report, Row, cell, heading
 
 _STYLE = """
-.unigrad { font: 14px/1.45 system-ui, sans-serif; color: #1f2933; background: #fff; max-width: 1080px; padding: 8px 16px }
+.unigrad { font: 14px/1.45 system-ui, sans-serif; color: #1f2933; background: #fff; padding: 8px 16px }
 .unigrad h1 { font-size: 20px; margin: 8px 0 } .unigrad h2 { font-size: 15px; margin: 20px 0 6px }
-.unigrad h1 b { color: #fff; background: #1b7a4b; border-radius: 4px; padding: 2px 8px; margin-right: 8px; font-size: 14px }
+.unigrad h1 b { color: #fff; background: #1b7a4b; border-radius: 4px; padding: 2px 8px; margin-right: 8px }
 .unigrad h1 b.bad { background: #b3261e }
-.unigrad li { margin: 4px 0; overflow-wrap: anywhere }
+.unigrad li { margin: 4px 0; max-width: 960px; overflow-wrap: anywhere }
 .unigrad table { border-collapse: collapse; font-variant-numeric: tabular-nums }
 .unigrad th, .unigrad td { text-align: left; padding: 3px 10px; border-bottom: 1px solid #e4e7eb; vertical-align: top }
 .unigrad td { overflow-wrap: anywhere } .unigrad .number { text-align: right; white-space: nowrap }
@@ -52,12 +52,12 @@ def _table(report: Report) -> str:
     lines = ["<tr>" + "".join(f"<th{style}>{heading(column)}</th>" for column, style in styles.items()) + "</tr>"]
     for row in report.rows:
         cells = "".join(f"<td{style}>{_text(row[column])}</td>" for column, style in styles.items())
-        lines.append(f"<tr{_flag(row)}>{cells}</tr>")
+        lines.append(f"<tr{_flag(report, row)}>{cells}</tr>")
     return "<table>" + "\n".join(lines) + "</table>"
 
 
-def _flag(row: Row) -> str:
-    return "" if row["ok"] else ' class="bad"'
+def _flag(report: Report, row: Row) -> str:
+    return ' class="bad"' if report.stands_out(row) else ""
 
 
 def _plot(report: Report) -> str:
@@ -81,7 +81,7 @@ def _plot(report: Report) -> str:
 
     grid = 'stroke="#e4e7eb"'
     parts = [rule(x(10.0**power), f"1e{power}", grid) for power in range(low, high + 1, 1 + (high - low) // 12)]
-    parts += [rule(x(0), "0", grid), rule(x(math.inf), "none, NaN", grid)]
+    parts += [rule(x(0), "0", grid), rule(x(math.inf), "NaN", grid)]
     if plot.limit:
         parts.append(rule(x(plot.limit), "limit", 'stroke="#b3261e" stroke-dasharray="4 3"', bottom + 14))
     for index, (column, colour) in enumerate(zip(plot.columns, _COLOURS, strict=False)):
@@ -91,11 +91,16 @@ def _plot(report: Report) -> str:
         )
     for place, (row, label) in enumerate(zip(rows, labels, strict=True)):
         y = _TOP + _ROW * place + _ROW // 2
-        parts.append(f'<text x="{start - 8}" y="{y + 4}" text-anchor="end"{_flag(row)}>{html.escape(label)}</text>')
+        parts.append(
+            f'<text x="{start - 8}" y="{y + 4}" text-anchor="end"{_flag(report, row)}>{html.escape(label)}</text>'
+        )
         parts.append(f'<line x1="{start}" x2="{x(math.inf)}" y1="{y}" y2="{y}" stroke="#f0f2f4"/>')
+        if all(row[column] is None for column in plot.columns):
+            parts.append(
+                f'<text x="{start + 6}" y="{y + 4}"{_flag(report, row)}>{_text(row[report.columns[-1]])}</text>'
+            )
         for index, (column, colour) in enumerate(zip(plot.columns, _COLOURS, strict=False)):
-            value = math.nan if index == 0 and row[column] is None and not row["ok"] else row[column]
-            if value is not None:
+            if (value := row[column]) is not None:
                 tip = f"<title>{heading(column)}: {_text(row[column])}</title>"
                 parts.append(f'<circle cx="{x(value)}" cy="{y}" r="{6 - 1.5 * index}" fill="{colour}">{tip}</circle>')
     width, height = left + _WIDTH + 2 * _MARGIN, bottom + 20

@@ -40,6 +40,9 @@ class Report:
     def __bool__(self) -> bool:
         return self.ok
 
+    def stands_out(self, row: Row) -> bool:
+        return not row["ok"]
+
     def to_dict(self) -> dict[str, Any]:
         """Plain data that is valid JSON: NaN and infinity become "nan" and "inf"."""
         head = {"report": self.kind, "ok": self.ok, "title": self.title, "findings": self.findings}
