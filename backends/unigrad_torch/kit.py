@@ -203,7 +203,7 @@ def _meta_device(t: Any) -> None:
 class TorchKit(Kit):
     name = "torch"
     flavours = ("eager",)
-    wrappers = tuple(_WRAPPERS)
+    wrappers = tuple(name for name in _WRAPPERS if name != "torchscript" or hasattr(torch.jit, "trace"))  # Not in 2.16.
     dtypes = ("float16", "bfloat16", "complex64")
     pauses: ClassVar = {"no_grad": torch.no_grad, "inference_mode": torch.inference_mode}
     transforms: ClassVar = {"vmap": torch.vmap, "compile": partial(torch.compile, backend="aot_eager")}

@@ -28,6 +28,8 @@ KINKS: dict[str, dict[str, list[float]]] = {
     "tied_maxima": {"torch": [0.5, 0.5], "tensorflow": [0.5, 0.5], "mxnet": [1, 1], "jax": [0.5, 0.5]},
     "norm": {"torch": [0, 0], "tensorflow": [0, 0], "mxnet": [nan, nan], "jax": [nan, nan]},
 }
+# Where the newest release of a framework has changed its choice.
+NEWER_KINKS: dict[tuple[str, str], list[float]] = {("clip", "torch"): [0]}
 
 
 def find_gap(backend: str, check_id: str) -> Gap | None:

@@ -10,7 +10,7 @@ import numpy as np
 import unigrad as ug
 
 from ..check import scenario
-from ..gaps import KINKS
+from ..gaps import KINKS, NEWER_KINKS
 from ..kit import Function
 from ..trial import Trial
 
@@ -107,6 +107,6 @@ def kink(t: Trial, name: str) -> None:
     kinked, at = _KINKS[name]
     function, x = (lambda x: kinked(t.ops, x)), t.array(at)
     native = t.kit.numpy(t.kit.native_grad(function, x))
-    if t.kit.name in KINKS[name]:
+    if t.kit.name in KINKS[name] and native.tolist() != NEWER_KINKS.get((name, t.kit.name)):
         t.match(native, np.array(KINKS[name][t.kit.name]), numpy=True)
     t.expect(native, ug.input_grad, function, x)
