@@ -214,7 +214,7 @@ class Call:
             point.arrays, Run(self.training, point.sample, capture or on_layer, self.update_state), args, kwargs
         )
         if capture:
-            output = capture.activations()[self.output]
+            (output,) = capture.activations().values()
         slots = self.models.slots
         return output, {i: value for i, value in state.items() if self.update_state or slots[i].role == "random"}
 

@@ -22,4 +22,4 @@ def static_key(value: Any) -> Hashable:
         hash(value)
     except TypeError:
         return Same(value)
-    return type(value), value
+    return id(type(value)), value  # 1, 1.0 and True are equal.

@@ -59,8 +59,9 @@ class _Record(NamedTuple):
     def unflatten(self, children: Sequence[Any]) -> Any:
         items = dict(zip(self.keys, children, strict=True))
         if issubclass(self.kind, Mapping):
+            by_keyword = dataclasses.is_dataclass(self.kind)
             try:
-                return self.kind(**items) if dataclasses.is_dataclass(self.kind) else self.kind(items)
+                return self.kind(**items) if by_keyword else self.kind(items)
             except TypeError:  # A mapping with a constructor of its own.
                 return items
         record = object.__new__(self.kind)

@@ -79,14 +79,14 @@ def imported() -> list[str]:
     return [name for name, plugin in plugins().items() if sys.modules.get(plugin.framework)]
 
 
-def owner(value: object) -> str | None:
+def owner(value: Any) -> str | None:
     """The name of the backend that an array or a model belongs to."""
     guest = guest_of(value)
-    return guest.active_backend() if guest else _owner_of_type(type(value))
+    return guest.active_backend() if guest else _owner_of_type(value.__class__)
 
 
-def guest_of(value: object) -> ModuleType | None:
-    return _guest_of_packages(_packages(type(value)))
+def guest_of(value: Any) -> ModuleType | None:
+    return _guest_of_packages(_packages(value.__class__))
 
 
 def guest_of_function(function: object) -> ModuleType | None:

@@ -14,8 +14,8 @@ _tracing: ContextVar[bool] = ContextVar("tracing", default=False)
 _EXPORTS = (torch.Tensor.numpy, torch.Tensor.tolist, torch.Tensor.__array__, torch.Tensor.__dlpack__)
 
 
-def is_concrete(tensor: Any) -> bool:
-    return not (_tracing.get() or private.transforms_active() or tensor.is_meta)
+def is_concrete(array: Any) -> bool:
+    return not (_tracing.get() or private.transforms_active() or array.is_meta)
 
 
 class _NoExports(TorchFunctionMode):

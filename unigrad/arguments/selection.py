@@ -49,7 +49,7 @@ def select_inputs(data: Data, wrt: Any) -> Wanted:
 
 def _named_inputs(data: Data, wrt: Any) -> tuple[dict[str, list[int]], list[int], nests.Structure]:
     args, kwargs = data.arguments(data.leaves)
-    named: Mapping[Any, Any] = kwargs or dict(enumerate(args))
+    named: Mapping[Any, Any] = kwargs if kwargs else {i: arg for i, arg in enumerate(args)}
     paths = data.inputs.structure.paths()
     spread = isinstance(data.inputs.nest(data.leaves), tuple | dict)
     several = isinstance(wrt, list | tuple)
@@ -59,7 +59,7 @@ def _named_inputs(data: Data, wrt: Any) -> tuple[dict[str, list[int]], list[int]
         if isinstance(key, bool) or not isinstance(key, int | str) or key not in named:
             raise ArgumentError(f"wrt must be among the inputs' positions or keys {list(named)}, got {given!r}.")
         heads = list(dict.fromkeys(path[0] for path in paths)) if spread and args else []
-        head = heads[key] if heads and isinstance(heads[0], str) else key  # A named tuple's field.
+        head = heads[int(key)] if heads and isinstance(heads[0], str) else key  # A named tuple's field.
         groups[f"input {given!r}"] = [i for i, path in enumerate(paths) if not spread or path[0] == head]
         order += groups[f"input {given!r}"]
         chosen.append(named[key])

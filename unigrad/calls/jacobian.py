@@ -41,7 +41,8 @@ def jacobian(
     with Call(model, inputs, output=output, **options) as call:
         backend, wanted = call.backend, select(call.data, call.models, wrt, params)
         own_shapes = [backend.shape(x) for x in call.point.take(wanted)]
-        lead, method = (), None
+        lead: tuple[int, ...] = ()
+        method = None
         if not batched:
             blocks, shapes, seen = call.staged(_whole, call.point, wanted, mode, chunk_size)
         else:

@@ -40,6 +40,11 @@ class Outer(NamedTuple):
     columns: Array  # (N, T, width)
     one_hot: bool = False
 
+    @staticmethod
+    def joined(backend: Backend, terms: Sequence[Outer], axis: int) -> Outer:
+        rows, columns = (arrays.joined(backend, [term[side] for term in terms], axis) for side in (0, 1))
+        return Outer(rows, columns, terms[0].one_hot)
+
 
 class Dense(NamedTuple):
     """Gradients in full."""
@@ -75,10 +80,7 @@ class Factored(NamedTuple):
         forms = {(c.layout, *((t.one_hot, backend.shape(t.columns)[1]) for t in c.terms)) for c in alike}
         if len(alike) < len(chunks) or len(forms) > 1:
             return None
-        terms = [
-            Outer(*(arrays.joined(backend, [term[side] for term in own]) for side in (0, 1)), own[0].one_hot)
-            for own in zip(*(chunk.terms for chunk in alike), strict=True)
-        ]
+        terms = [Outer.joined(backend, own, axis=0) for own in zip(*(chunk.terms for chunk in alike), strict=True)]
         return Factored(tuple(terms), alike[0].layout, sum(chunk.samples for chunk in alike))
 
     def full(self, backend: Backend) -> Array:
@@ -86,7 +88,10 @@ class Factored(NamedTuple):
         return self.layout.arrange(backend, sum(products[1:], products[0]), self.samples)
 
     def widened(self, backend: Backend) -> Factored:
-        terms = [Outer(*(arrays.widened(backend, x) for x in term[:2]), term.one_hot) for term in self.terms]
+        terms = [
+            Outer(arrays.widened(backend, rows), arrays.widened(backend, columns), hot)
+            for rows, columns, hot in self.terms
+        ]
         return self._replace(terms=tuple(terms))
 
     def squared_norms(self, backend: Backend) -> Array:

@@ -119,8 +119,7 @@ def _concatenated(backend: Backend, parts: Sequence[Factored]) -> Factored:
     terms = []
     for one_hot in (False, True):
         if own := [term for part in parts for term in part.terms if term.one_hot == one_hot]:
-            rows, columns = (arrays.joined(backend, [term[side] for term in own], axis=1) for side in (0, 1))
-            terms.append(Outer(rows, columns, one_hot))
+            terms.append(Outer.joined(backend, own, axis=1))
     return parts[0]._replace(terms=tuple(terms))
 
 
