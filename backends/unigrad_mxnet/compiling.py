@@ -15,9 +15,8 @@ from unigrad_mxnet.simplify import backward_paths, simplified
 from unigrad_mxnet.tape import Node, Shape, current, recording, session
 from unigrad_mxnet.variables import mark
 
-_STATIC = [("static_alloc", True), ("static_shape", True)]
-# Recorded operator by operator: a static graph's backward pass may overwrite what a second one needs.
-_INLINED = [("inline_limit", 1 << 30)]
+# Their backward pass hands one array to several operands.
+_SHARING = ("elemwise_add", "add_n")
 
 
 class Step(NamedTuple):
@@ -152,6 +151,16 @@ def _backward(count: int, arrays: Arrays) -> Arrays:
     return found
 
 
+def _flags(nodes: list[Node], live: set[int], passes: int) -> list[tuple[str, Any]]:
+    if passes > 1:  # Recorded operator by operator: a graph's backward pass may overwrite what a second one needs.
+        return [("inline_limit", 1 << 30)]
+    # A static backward pass is silently wrong for some gradients that are shared or summed.
+    uses = [id(x) for node in nodes if node.recorded for x in node.inputs if id(x) in live]
+    if len(set(uses)) < len(uses) or any(node.recorded and node.op in _SHARING for node in nodes):
+        return []
+    return [("static_alloc", True), ("static_shape", True)]
+
+
 def _fuse(
     nodes: list[Node], inputs: Arrays, outputs: Arrays, live: set[int], pulled: set[int], passes: int
 ) -> tuple[Callable[[Arrays], Arrays], Arrays]:
@@ -175,7 +184,7 @@ def _fuse(
     ordered = [inputs[int(name.removeprefix("in"))] for name in graph.list_inputs()]
     if not ordered or len({x.ctx for x in (*ordered, *outputs)}) > 1:
         raise Defeated("a CachedOp needs inputs, all on one context")
-    cached = mx.nd.CachedOp(graph, _INLINED if passes > 1 else _STATIC)
+    cached = mx.nd.CachedOp(graph, _flags(nodes, live, passes))
 
     def run(arrays: Arrays) -> Arrays:
         with recording(passes > 0):

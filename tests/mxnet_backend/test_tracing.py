@@ -147,3 +147,18 @@ def test_a_compiled_constant_is_not_handed_out():
     step = ug.prepare(ug.jacobian, lambda x: 3 * x)
     step(nd.ones(2))[:] = 7
     assert_allclose(step(nd.ones(2)).asnumpy(), 3 * np.eye(2))
+
+
+@pytest.mark.parametrize("samples", [1, 3])
+@pytest.mark.parametrize("method", ["factored", "vmap"])
+def test_compiled_gradients_that_sums_share(samples, method):
+    def residual(F, x, a, b):
+        for weight in (a, b, a):
+            x = x + F.sin(F.FullyConnected(x, weight, num_hidden=4, no_bias=True, flatten=False))
+        return x * x
+
+    block, x = Function(residual, a=(4, 4), b=(4, 4)), nd.random.normal(shape=(samples, 3, 4))
+    block.initialize(mx.init.Normal(0.5))
+    block.hybridize()
+    got = ug.prepare(ug.per_sample_grad, block, method=method)(x)
+    assert_allclose(got.flatten().asnumpy(), looped(block, x), rtol=1e-4, atol=1e-4)
