@@ -1,10 +1,13 @@
 """One small classifier and its data, on any backend."""
 
+import functools
+
 import numpy as np
 import pytest
 
 import unigrad as ug
 from unigrad import registry
+from unigrad.staging import Prepared
 
 LOSS = "cross_entropy"
 _rng = np.random.default_rng(0)
@@ -35,6 +38,12 @@ def forward(weights, x):
 
 def classifier(backend="torch", weights=WEIGHTS):
     return ug.Functional(forward, {name: native(backend, values) for name, values in weights.items()})
+
+
+@functools.cache
+def traced_classifier():
+    """Keeps its traces from one run to the next, as tracing would be most of a short test's time."""
+    return Prepared(classifier())
 
 
 def batches(size=4, x=X, y=Y):

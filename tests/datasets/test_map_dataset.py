@@ -10,7 +10,7 @@ import zarr
 
 import unigrad as ug
 
-from .models import LOSS, NORMS, X, Y, assert_close, batches, classifier, gradients
+from .models import LOSS, NORMS, X, Y, assert_close, batches, classifier, gradients, traced_classifier
 
 
 def torch_loader():
@@ -44,7 +44,9 @@ def test_each_framework_streams_its_loader_with_the_short_last_batch(backend, tm
 
 
 def test_any_loader_feeds_any_model(backend, tmp_path):
-    assert_close(ug.map_dataset(ug.per_sample_norm, classifier(), LOADERS[backend](), out=tmp_path, loss=LOSS), NORMS)
+    assert_close(
+        ug.map_dataset(ug.per_sample_norm, traced_classifier(), LOADERS[backend](), out=tmp_path, loss=LOSS), NORMS
+    )
 
 
 def test_projections_equal_those_of_one_batch(backend, tmp_path):
@@ -57,7 +59,9 @@ def test_named_results_lie_side_by_side(tmp_path):
     rows = ug.map_dataset(ug.per_sample_grad, classifier(), batches(), out=tmp_path / "all", loss=LOSS)
     assert_close(rows, gradients())
     assert rows.attrs["unigrad"]["columns"] == [["hidden", [12, 10]], ["out", [10, 3]]]
-    rows = ug.map_dataset(ug.per_sample_norm, classifier(), batches(), out=tmp_path / "by", loss=LOSS, per_param=True)
+    rows = ug.map_dataset(
+        ug.per_sample_norm, traced_classifier(), batches(), out=tmp_path / "by", loss=LOSS, per_param=True
+    )
     assert_close(rows[:, 1], np.linalg.norm(gradients()[:, 120:], axis=1))
 
 
@@ -78,7 +82,7 @@ def test_jacobians_of_batches_without_targets(form, tmp_path):
 def test_an_empty_batch_adds_no_row(tmp_path):
     data = [(X[:0], Y[:0]), *batches(), (X[:0], Y[:0])]
     for _ in range(2):
-        assert_close(ug.map_dataset(ug.per_sample_norm, classifier(), data, out=tmp_path, loss=LOSS), NORMS)
+        assert_close(ug.map_dataset(ug.per_sample_norm, traced_classifier(), data, out=tmp_path, loss=LOSS), NORMS)
 
 
 def test_a_lazy_model_is_built_by_the_first_batch(tmp_path):
@@ -103,7 +107,9 @@ def test_memory_is_flat(tmp_path, monkeypatch):
             unsaved.append(count and count - zarr.open(tmp_path, mode="r").shape[0] // len(X))
             yield x, Y
 
-    assert_close(ug.map_dataset(ug.per_sample_norm, classifier(), data(), out=tmp_path, loss=LOSS), np.tile(NORMS, 30))
+    assert_close(
+        ug.map_dataset(ug.per_sample_norm, traced_classifier(), data(), out=tmp_path, loss=LOSS), np.tile(NORMS, 30)
+    )
     assert max(held) <= 3 and max(unsaved) < 5
 
 
@@ -113,7 +119,7 @@ def test_the_progress_bar_shows_on_a_terminal_only(tmp_path, monkeypatch):
         stream = io.StringIO()
         stream.isatty = lambda answer=is_terminal: answer
         monkeypatch.setattr(sys, "stderr", stream)
-        ug.map_dataset(ug.per_sample_norm, classifier(), batches(), out=tmp_path / str(is_terminal), loss=LOSS)
+        ug.map_dataset(ug.per_sample_norm, traced_classifier(), batches(), out=tmp_path / str(is_terminal), loss=LOSS)
         assert "3/3" in stream.getvalue() if is_terminal else not stream.getvalue()
 
 
@@ -143,7 +149,7 @@ def test_rows_of_another_shape_are_refused(tmp_path):
     ],
 )
 def test_bad_arguments(changes, message, tmp_path):
-    good = {"op": ug.per_sample_norm, "model": classifier(), "batches": batches(), "out": tmp_path, "loss": LOSS}
+    good = {"op": ug.per_sample_norm, "model": traced_classifier(), "batches": batches(), "out": tmp_path, "loss": LOSS}
     with pytest.raises(ug.UnigradError, match=message):
         ug.map_dataset(**good | changes)
     assert_close(ug.map_dataset(**good), NORMS)
@@ -153,4 +159,4 @@ def test_bad_arguments(changes, message, tmp_path):
 def test_a_missing_extra_is_named(package, engine, extra, tmp_path, monkeypatch):
     monkeypatch.setitem(sys.modules, package, None)
     with pytest.raises(ImportError, match=rf"pip install 'unigrad\[{extra}\]'"):
-        ug.map_dataset(ug.per_sample_norm, classifier(), batches(), out=tmp_path, engine=engine, loss=LOSS)
+        ug.map_dataset(ug.per_sample_norm, traced_classifier(), batches(), out=tmp_path, engine=engine, loss=LOSS)

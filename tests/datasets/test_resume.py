@@ -15,13 +15,13 @@ import zarr
 
 import unigrad as ug
 
-from .models import LOSS, NORMS, WEIGHTS, X, Y, assert_close, batches, classifier
+from .models import LOSS, NORMS, WEIGHTS, X, Y, assert_close, batches, classifier, traced_classifier
 
 HERE = Path(__file__).parent
 
 
 def run(out, data=None, model=None, op=ug.per_sample_norm, **options):
-    return ug.map_dataset(op, model or classifier(), data or batches(), out=out, **({"loss": LOSS} | options))
+    return ug.map_dataset(op, model or traced_classifier(), data or batches(), out=out, **({"loss": LOSS} | options))
 
 
 def failing_after(count, error=RuntimeError, data=None):
