@@ -25,7 +25,8 @@ class Plugin:
     kit: str  # The module that builds the conformance suite's models.
     install: str  # The command that installs the framework.
     # Model libraries that run on any backend, as top-level module -> the module that adapts it. That one has
-    # `active_backend() -> str`, `adapt(value, backend) -> Module | None` and `adapt_loss(loss) -> Callable | None`.
+    # `active_backend() -> str`, `adapt(value, backend) -> Module | None` and `adapt_loss(loss) -> Callable | None`,
+    # and `reduce` as in `Backend`.
     guests: Mapping[str, str] = field(default_factory=dict)
     # Wraps a public call, if a compiler that reads Python code is running, so that the compiler leaves it alone.
     shield: Callable[[Any], Any] | None = None

@@ -4,6 +4,7 @@ There a sharding is part of an array's type, and JAX refuses an operation whose 
 """
 
 import functools
+import math
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
@@ -54,3 +55,26 @@ def gathering(function: Callable[..., Array]) -> Callable[..., Array]:
             return function(*(jax.tree.map(whole, x) if isinstance(x, list) else whole(x) for x in args), **kwargs)
 
     return forgiving
+
+
+def keeping_rows(function: Callable[..., Array]) -> Callable[..., Array]:
+    """For `reshape` and `take`, which JAX refuses also where each shard of the leading axis could stay where it is."""
+
+    @functools.wraps(function)
+    def sharded(x: Array, other: Any, /, **kwargs: Any) -> Array:
+        def apply(x: Array, *indices: Array) -> Array:
+            return function(x, *(indices or [other]), **kwargs)
+
+        operands = (x, other) if isinstance(other, jax.Array) else (x,)
+        try:
+            return apply(*operands)
+        except private.ShardingTypeError:
+            rows = jax.typeof(operands[-1] if kwargs.get("axis") == 0 else x).sharding
+            shape = jax.eval_shape(apply, *(jax.ShapeDtypeStruct(a.shape, a.dtype) for a in operands)).shape
+            axes = rows.spec[0] if len(rows.spec) else None
+            names = (axes,) if isinstance(axes, str) else axes or ()
+            if not (names and shape) or shape[0] % math.prod(rows.mesh.shape[name] for name in names):
+                raise
+            return jax.sharding.auto_axes(apply, out_sharding=rows.update(spec=jax.P(axes)))(*operands)
+
+    return sharded

@@ -104,6 +104,10 @@ class MXNetBackend(Backend):
 
     # Autograd
 
+    def reduce(self, value: object) -> Any:
+        # A hybridized block's compiled graph cannot be pickled. Without it, the block compiles again.
+        return (type(None), ()) if isinstance(value, mx.nd.CachedOp) else NotImplemented
+
     def scope(self, double: bool) -> AbstractContextManager[Any]:
         return intercept.scope()
 

@@ -2,6 +2,7 @@
 
 import ipaddress
 import os
+import pickle
 import signal
 from pathlib import Path
 
@@ -12,9 +13,11 @@ import ray
 
 import unigrad as ug
 from tests.benchmarks import workload
+from unigrad import registry
 from unigrad.datasets.cluster import private_cluster
+from unigrad.datasets.workers import _pickled
 
-from .models import LOSS, NORMS, X, Y, assert_close, batches, classifier, host
+from .models import LOSS, NORMS, X, Y, assert_close, batches, classifier, host, native
 
 
 @pytest.fixture(scope="module", autouse=True)
@@ -72,6 +75,41 @@ def test_a_private_ray_gives_the_local_result_though_a_worker_is_killed(tmp_path
     assert not ray.is_initialized() and not psutil.wait_procs(started, timeout=60)[1]
     assert {key: os.environ.get(key) for key in before[0]} == before[0]
     assert signal.getsignal(signal.SIGTERM) == before[1]
+
+
+def hybridized_block():
+    gluon = ug.load("mxnet").gluon
+    block = gluon.nn.Dense(3)
+    block.initialize()
+    block.hybridize(static_alloc=True)
+    return block
+
+
+def keras_subclass():
+    import keras
+
+    class Net(keras.Model):
+        def __init__(self, width):
+            super().__init__()
+            self.stack = [keras.layers.Dense(width, "tanh", name="dense"), keras.layers.BatchNormalization()]
+            self.heads = {"out": keras.layers.Dense(3)}
+
+        def call(self, x):
+            return self.heads["out"](self.stack[1](self.stack[0](x)))
+
+    model = Net(5)
+    model.compile("adam", "mse", metrics=["mae"])
+    model.fit(X, X[:, :3], verbose=0)
+    return model
+
+
+@pytest.mark.parametrize(("backend", "make"), [("mxnet", hybridized_block), ("tensorflow", keras_subclass)])
+def test_models_that_defeat_plain_pickling_are_packed(backend, make):
+    model = make()
+    model(native(backend, X))
+    copy = pickle.loads(_pickled(registry.get(backend), model))
+    assert list(ug.parameters(copy)) == list(ug.parameters(model))
+    assert_close(*(ug.per_sample_norm(own, X[:2], Y[:2], loss=LOSS) for own in (copy, model)))
 
 
 class TestOnTheUsersCluster:

@@ -150,6 +150,10 @@ class Backend(ABC):
         """The result in a form that the framework's compiled functions can return."""
         return grads
 
+    def reduce(self, value: object) -> Any:
+        """As `Pickler.reducer_override`, for parts of a model that would not reach a Ray worker by themselves."""
+        return NotImplemented
+
     # Autograd
 
     def scope(self, double: bool) -> AbstractContextManager[Any]:

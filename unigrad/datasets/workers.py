@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import io
 import os
 import pickle
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -13,6 +14,7 @@ from ray.util import ActorPool
 
 from unigrad import registry
 from unigrad.arguments.models import Models
+from unigrad.contract.backend import Backend
 from unigrad.datasets.batches import Batch, on_host
 from unigrad.datasets.cluster import connected
 from unigrad.datasets.job import Job, Rows, tolerance, weights, weights_checksum
@@ -64,8 +66,7 @@ def ray_engine(
             return _in_order(pool, lambda actor, batch: actor.rows.remote(reference, batch), iter(batches))
 
         try:
-            if worker_model:
-                _check_built(job, first, next(engine([first])), tolerance(models))
+            _check_copy(job, first, next(engine([first])), tolerance(models))
             yield engine
         finally:
             for actor in actors:
@@ -111,9 +112,19 @@ def _fitting(workers: int, options: Mapping[str, Any]) -> int:
     return workers
 
 
+def _pickled(backend: Backend, nest: Any) -> bytes:
+    class Pickler(ray.cloudpickle.CloudPickler):
+        def reducer_override(self, value: Any) -> Any:
+            reduced = (registry.guest_of(value) or backend).reduce(value)
+            return super().reducer_override(value) if reduced is NotImplemented else reduced
+
+    Pickler(file := io.BytesIO()).dump(nest)
+    return file.getvalue()
+
+
 def _pack(job: Job, models: Models, worker_model: Callable[[], Any] | None) -> _Parcel:
     try:
-        pickled = ray.cloudpickle.dumps((job.op, job.options, worker_model or job.model))
+        pickled = _pickled(models.backend, (job.op, job.options, worker_model or job.model))
     except Exception as error:
         raise ArgumentTypeError(
             f"Ray's workers need the model and the loss pickled, but that fails: {error!r:.300}. {_BUILD_IT}"
@@ -145,10 +156,11 @@ def _unpack(parcel: _Parcel, batch: Batch) -> Job:
     return job
 
 
-def _check_built(job: Job, batch: Batch, theirs: Rows, tolerance: float) -> None:
+def _check_copy(job: Job, batch: Batch, theirs: Rows, tolerance: float) -> None:
+    """Equal weights do not show that a copy computes the same: it may read other global state, for one."""
     own = job(batch).values
     if not agree(own, theirs.values, tolerance) and not is_random(own, job(batch).values, tolerance):
         raise ArgumentError(
-            "worker_model must build the same model, but the first batch comes out differently on it. "
-            "Give it the same layers and mode, and use a loss that does not close over the model."
+            "A worker must have the same model, but the first batch comes out differently there. Pass a "
+            "worker_model= that builds the same layers in the same mode, and a loss that does not close over the model."
         )

@@ -8,6 +8,7 @@ import keras
 from unigrad.contract.backend import Backend
 from unigrad.contract.module import Module
 from unigrad_tensorflow.keras.module import KerasModule
+from unigrad_tensorflow.keras.pickling import reduce as reduce
 
 
 def active_backend() -> str:

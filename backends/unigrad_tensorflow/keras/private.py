@@ -5,11 +5,15 @@ from typing import Any
 
 import keras
 from keras.src import backend as keras_backend
-from keras.src.backend.common import get_stateless_scope, global_state
+from keras.src.backend.common import global_state
 from keras.src.backend.common.masking import get_keras_mask, set_keras_mask
+from keras.src.backend.common.stateless_scope import get_stateless_scope
+from keras.src.saving.keras_saveable import KerasSaveable
 from keras.src.utils.naming import to_snake_case
+from keras.src.utils.tracking import TrackedDict, TrackedList
 
-__all__ = ["get_stateless_scope"]
+# The three classes are those whose pickling `pickling.py` replaces.
+__all__ = ["KerasSaveable", "TrackedDict", "TrackedList", "get_stateless_scope"]
 
 # The method in which a layer finds the `training` that it inherits. No public way reaches a layer that
 # the user's own function calls.
