@@ -71,11 +71,13 @@ def _view(key_of: Callable[..., Any], native: Callable[..., Any], array: Array, 
     """The native view, listed as a slice and a reshape."""
     with untraced():
         result = native(array, *args, **kwargs)
-    if key := [part for part in key_of(*args) if part is not None]:
-        parts = [part if isinstance(part, slice) else slice(int(part), int(part) + 1 or None) for part in key]
-        ranges = [range(*part.indices(size)) for part, size in zip(parts, array.shape, strict=False)]
-        begin, step = tuple(r.start for r in ranges), tuple(r.step for r in ranges)
-        array = op("slice", array, begin=begin, end=tuple(r.stop if r.stop >= 0 else None for r in ranges), step=step)
+    for axis, part in enumerate(part for part in key_of(*args) if part is not None):
+        span = range(array.shape[axis])[part if isinstance(part, slice) else slice(int(part), int(part) + 1 or None)]
+        if span.step != 1:
+            whole, end = (None,) * axis, span.stop if span.stop >= 0 else None
+            array = op("slice", array, begin=(*whole, span.start), end=(*whole, end), step=(*whole, span.step))
+        elif len(span) < array.shape[axis]:  # `slice` takes five axes at most.
+            array = op("slice_axis", array, axis=axis, begin=span.start, end=span.stop)
     assert session.tape
     session.tape.add("Reshape", [array], {"shape": result.shape}, [result], mx.autograd.is_recording())
     return result
