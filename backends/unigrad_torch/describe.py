@@ -3,6 +3,7 @@
 from typing import Any
 
 import numpy as np
+import torch
 from torch import nn
 
 from unigrad.porting import form
@@ -22,22 +23,26 @@ _PACKED = ("weight_ih", "weight_hh", "bias_ih", "bias_hh")
 
 
 def describe(layer: Any) -> list[Layer]:
-    def among(kinds: dict[Any, str]) -> str | None:
-        return next((kind for base, kind in kinds.items() if isinstance(layer, base)), None)
+    # A scripted layer keeps its class's name and its settings. A traced one keeps no settings.
+    scripted = isinstance(layer, torch.jit.RecursiveScriptModule)
+    native = getattr(nn, layer.original_name, type(layer)) if scripted else type(layer)
 
-    if isinstance(layer, nn.Linear):
+    def among(kinds: dict[Any, str]) -> str | None:
+        return next((kind for base, kind in kinds.items() if issubclass(native, base)), None)
+
+    if issubclass(native, nn.Linear):
         return [form.dense(Piece("weight", np.transpose), "bias")]
     if type(layer).__name__ == "Conv1D" and hasattr(layer, "nf"):  # Hugging Face's dense layer.
         return [form.dense(Piece("weight"), "bias")]
-    if isinstance(layer, _CONVOLUTIONS):
+    if issubclass(native, _CONVOLUTIONS):
         weight, rank = Piece("weight", form.kernel_last), len(layer.kernel_size)
         window = {name: getattr(layer, name) for name in ("stride", "dilation", "padding", "groups", "transposed")}
         convolution = form.convolution(weight, "bias", rank, False, **window)
         convolution.settings["padding mode"] = layer.padding_mode
         return [convolution]
-    if isinstance(layer, nn.Embedding | nn.EmbeddingBag):
+    if issubclass(native, nn.Embedding | nn.EmbeddingBag):
         return [form.embedding("weight")]
-    if isinstance(layer, nn.MultiheadAttention):
+    if issubclass(native, nn.MultiheadAttention):
         return _attention(layer)
     if kind := among(_NORMS):
         return [form.normalisation(kind, layer.eps, "weight", "bias", "running_mean", "running_var")]

@@ -116,6 +116,24 @@ def test_projections_are_told_apart_by_name_whatever_their_order():
         torch.testing.assert_close(ug.copy_weights(target, Split("vkq"))(X), source(X))
 
 
+def test_a_shortcut_may_run_before_or_after_the_main_path():
+    class Bottleneck(nn.Module):
+        def __init__(self, shortcut_first):
+            super().__init__()
+            self.shortcut_first = shortcut_first
+            self.main = nn.Sequential(nn.Linear(4, 4), nn.ReLU(), nn.Linear(4, 6), nn.BatchNorm1d(6))
+            self.shortcut = nn.Sequential(nn.Linear(4, 6), nn.BatchNorm1d(6))
+
+        def forward(self, x):
+            return self.shortcut(x) + self.main(x) if self.shortcut_first else self.main(x) + self.shortcut(x)
+
+    torch.manual_seed(0)
+    source, target = Bottleneck(True), Bottleneck(False).eval()
+    source(X)  # Gives each normalisation statistics of its own.
+    torch.testing.assert_close(ug.copy_weights(source.eval(), target)(X), source(X))
+    assert ug.compare(source, target, X).ok
+
+
 def test_a_square_hand_written_weight_is_never_paired_by_shape():
     source, arrays = nn.Linear(4, 4), {"w": torch.zeros(4, 4), "b": torch.zeros(4)}
     target = ug.Functional(lambda p, x: x @ p["w"] + p["b"], arrays)

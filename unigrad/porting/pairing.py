@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 import dataclasses
-import re
-from collections import Counter, defaultdict
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections import Counter
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,10 +12,9 @@ import numpy as np
 from unigrad.errors import ArgumentError, ArgumentTypeError, no_match
 from unigrad.porting import form
 from unigrad.porting.arrays import pair_arrays
+from unigrad.porting.branches import Wiring, grouped, label, partners, signature
 from unigrad.porting.form import Layer
 from unigrad.porting.side import Side, is_within
-
-_PROJECTION = re.compile(r"(?:to_|w_?|linear_|proj_)?(q|k|v)(?:uery|ey|alue)?(?:_?(?:proj|dense|lin|linear))?")
 
 
 class Pair(NamedTuple):
@@ -42,6 +40,7 @@ class _Pairing:
         self.sides, self.free = (a, b), (list(left), list(right))
         self.left_out: tuple[set[int], set[int]] = (set(), set())
         self.pairs: list[Pair] = []
+        self.wirings = Wiring(a), Wiring(b)
 
     def complete(self, mapping: Mapping[Any, Any]) -> list[Pair]:
         for key, value in mapping.items():
@@ -120,11 +119,11 @@ class _Pairing:
 
     def _match(self, left: list[Layer], right: list[Layer], trusted: bool) -> list[Layer]:
         """Pairs what it can, and returns the rest. `trusted` takes the lists' order for that of execution."""
-        if Counter(map(_signature, left)) != Counter(map(_signature, right)):
+        if Counter(map(signature, left)) != Counter(map(signature, right)):
             left, right = _split_fused(left, right)
-        groups, rest = (_grouped(left, _signature), _grouped(right, _signature)), []
-        for signature in {**groups[0], **groups[1]}:
-            ours, theirs = groups[0][signature], groups[1][signature]
+        groups, rest = (grouped(left, signature), grouped(right, signature)), []
+        for key in {**groups[0], **groups[1]}:
+            ours, theirs = groups[0][key], groups[1][key]
             if len(ours) != len(theirs) or not (trusted or _ordered(ours, theirs)):
                 named = {layer.name: layer for layer in theirs}
                 found = [Pair(layer, named.pop(layer.name)) for layer in ours if layer.name in named]
@@ -135,7 +134,7 @@ class _Pairing:
             if len(ours) != len(theirs):
                 rest += ours + theirs
             elif trusted or _ordered(ours, theirs):
-                self.pairs += list(map(Pair, ours, theirs if trusted else self._by_name_among_siblings(ours, theirs)))
+                self.pairs += list(map(Pair, ours, theirs if trusted else partners(ours, theirs, *self.wirings)))
             else:
                 a, b = self.sides
                 raise ArgumentError(
@@ -144,22 +143,6 @@ class _Pairing:
                     f"Pass inputs= on which they run, or mapping={{{ours[0].name!r}: {theirs[0].name!r}, ...}}."
                 )
         return rest
-
-    def _by_name_among_siblings(self, ours: list[Layer], theirs: list[Layer]) -> list[Layer]:
-        """Layers that read the same array may run in any order, as query, key and value do."""
-        theirs = list(theirs)
-
-        def source(place: int) -> Hashable:
-            visits = self.sides[0].visits_of(ours[place])
-            return visits[0].input.tobytes() if visits and visits[0].input is not None else place
-
-        for places in _grouped(range(len(ours)), source).values():
-            places = [place for place in places if not _label(ours[place]).isdigit()]
-            by_label = {_label(theirs[place]): theirs[place] for place in places}
-            if sorted(by_label) == sorted(_label(ours[place]) for place in places):
-                for place in places:
-                    theirs[place] = by_label[_label(ours[place])]
-        return theirs
 
 
 def _names(given: Any) -> list[str]:
@@ -176,24 +159,8 @@ def _without(layer: Layer, slots: set[int]) -> Layer | None:
     return dataclasses.replace(layer, tensors=tensors, left_out=True) if tensors else None
 
 
-def _signature(layer: Layer) -> Hashable:
-    return layer.kind, layer.shape
-
-
-def _grouped(items: Any, key: Callable[[Any], Hashable]) -> dict[Hashable, list[Any]]:
-    groups = defaultdict(list)
-    for item in items:
-        groups[key(item)].append(item)
-    return groups
-
-
 def _ordered(ours: list[Layer], theirs: list[Layer]) -> bool:
     return len(ours) < 2 or all(layer.order is not None for layer in ours + theirs)
-
-
-def _label(layer: Layer) -> str:
-    leaf = layer.name.rpartition(".")[2].strip("_").lower()
-    return found[1] if (found := _PROJECTION.fullmatch(leaf)) else leaf
 
 
 def _split_fused(left: list[Layer], right: list[Layer]) -> tuple[list[Layer], list[Layer]]:
@@ -215,13 +182,13 @@ def _split_fused(left: list[Layer], right: list[Layer]) -> tuple[list[Layer], li
 
 def _cut(fused: Layer, parts: list[Layer]) -> list[Layer]:
     stacked = parts
-    if sorted(map(_label, parts)) in (["k", "q", "v"], ["k", "v"]):
-        stacked = sorted(parts, key=lambda layer: "qkv".index(_label(layer)))
+    if sorted(map(label, parts)) in (["k", "q", "v"], ["k", "v"]):
+        stacked = sorted(parts, key=lambda layer: "qkv".index(label(layer)))
     cuts = []
     for part in parts:
         start = sum(layer.shape[1] for layer in stacked[: stacked.index(part)])
         view = form.columns(start, start + part.shape[1])
         tensors = {role: [p._replace(view=form.then(p.view, view)) for p in own] for role, own in fused.tensors.items()}
         output = fused.output and form.then(fused.output, view)
-        cuts.append(dataclasses.replace(fused, tensors=tensors, output=output, shape=part.shape, part=_label(part)))
+        cuts.append(dataclasses.replace(fused, tensors=tensors, output=output, shape=part.shape, part=label(part)))
     return cuts
