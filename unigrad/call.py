@@ -210,9 +210,10 @@ class Call:
     def _run(self, point: Point, on_layer: LayerHook | None) -> tuple[Any, dict[int, Array]]:
         capture = None if self.output is None else LayerCapture(self.models, [self.output])
         args, kwargs = self.data.arguments(self._protected(point.leaves[: self.data.inputs.stop]))
-        output, state = self.models.run(
-            point.arrays, Run(self.training, point.sample, capture or on_layer, self.update_state), args, kwargs
-        )
+        hook = capture or on_layer
+        # A model in a `Functional` can be chosen like a layer.
+        run = Run(self.training, point.sample, hook, self.update_state, isinstance(hook, LayerCapture))
+        output, state = self.models.run(point.arrays, run, args, kwargs)
         if capture:
             (output,) = capture.activations().values()
         slots = self.models.slots

@@ -107,7 +107,8 @@ class GluonModule(Module):
             if stand_ins:
                 stack.enter_context(standing_in(*zip(*stand_ins.values(), strict=True)))
             if run.on_layer:
-                stack.callback(_unhook, _hook(self.layers(), run.on_layer))
+                own_call = {"": self.model} if run.hooks("") and isinstance(self.model, mx.gluon.Block) else {}
+                stack.callback(_unhook, _hook({**own_call, **self.layers()}, run.on_layer))
             stack.enter_context(forward.entered())
             yield Running(self.model, forward.state)
 

@@ -170,7 +170,7 @@ def _intercepting(name: str, module: Any, run: Run) -> Iterator[None]:
         if signature is not None and "training" not in signature.bind_partial(*args, **kwargs).arguments:
             kwargs["training"] = run.training
         output = inner(*args, **kwargs)
-        return run.on_layer(name, module, args, output) if run.on_layer and name else output
+        return run.on_layer(name, module, args, output) if run.on_layer and run.hooks(name) else output
 
     attributes = vars(module)
     before = attributes.get(_INTERCEPTOR)

@@ -113,8 +113,8 @@ class TorchModule(Module):
             if run.sample is not None or swapped or private.transforms_active():
                 stack.callback(self._forget_tensors, [dict(vars(module)) for _, module in self._layers])
             if run.on_layer:
-                for name, module in self._distinct_layers()[1:]:
-                    if not isinstance(module, torch.jit.ScriptModule):
+                for name, module in self._distinct_layers():
+                    if run.hooks(name) and not isinstance(module, torch.jit.ScriptModule):
                         stack.enter_context(module.register_forward_hook(functools.partial(run.on_layer, name)))
             yield Running(self._model, self._state)
 

@@ -189,7 +189,8 @@ class Models:
                 if id(member.module) not in running:  # One model may stand in the nest twice.
                     hook = _prefixed(member.name, run.on_layer) if run.on_layer else None
                     own = [values[position] for position in member.slots]
-                    context = member.module.running(own, run._replace(on_layer=hook) if hook else run)
+                    asked = run._replace(on_layer=hook, hooks_model=run.hooks_model and bool(member.name))
+                    context = member.module.running(own, asked)
                     running[id(member.module)], state = stack.enter_context(context)
                     states.append((member.slots, state))
                 leaves[member.leaf] = running[id(member.module)]

@@ -28,6 +28,10 @@ class Run(NamedTuple):
     sample: Array | None = None
     on_layer: LayerHook | None = None
     keeps_state: bool = False  # If not, `Running.state` may leave out all but random slots.
+    hooks_model: bool = False  # Whether `on_layer` also gets the model's own calls, under the name "".
+
+    def hooks(self, name: str) -> bool:
+        return self.on_layer is not None and (self.hooks_model or bool(name))
 
 
 class Running(NamedTuple):

@@ -61,7 +61,7 @@ class EquinoxModule(Module):
             if run.training is not None and isinstance(vars(layer).get("inference"), bool):
                 vars(layer)["inference"] = not run.training
             refusable = run.sample is not None and isinstance(layer, eqx.nn.BatchNorm)
-            if refusable or (run.on_layer and name and callable(layer)):
+            if refusable or (run.hooks(name) and callable(layer)):
                 watcher.attach(name, layer)
 
         if run.training is not None or run.on_layer or run.sample is not None:

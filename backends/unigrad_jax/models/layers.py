@@ -30,7 +30,7 @@ class Watcher:
         if self._run.sample is not None and self._mixes_samples(layer, args, kwargs):
             raise errors.batch_statistics(name or type(layer).__name__)
         output = method(*args, **kwargs)
-        if self._run.on_layer is None or not name:
+        if not self._run.hooks(name):
             return output
         return private.outside_vmap(functools.partial(self._report, name, layer), (args, output), self._trace)
 

@@ -111,7 +111,7 @@ class NnxModule(Module):
         if run.on_layer or run.sample is not None:
             first_names = {id(layer): name for name, layer in reversed([("", self._model), *self._layers.items()])}
             for key, name in first_names.items():
-                if isinstance(copies[key], nnx.BatchNorm) or (run.on_layer and name and callable(copies[key])):
+                if isinstance(copies[key], nnx.BatchNorm) or (run.hooks(name) and callable(copies[key])):
                     watcher.attach(name, copies[key])
 
         def state() -> dict[int, Array]:

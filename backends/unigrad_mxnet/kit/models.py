@@ -33,6 +33,10 @@ def _rms_norm(F: Any, x: Any, gamma: Any) -> Any:
     return F.broadcast_mul(F.broadcast_div(x, F.sqrt(F.mean(F.square(x), axis=-1, keepdims=True) + EPSILON)), gamma)
 
 
+def _layer_norm(F: Any, x: Any, gamma: Any) -> Any:
+    return F.LayerNorm(x, gamma, F.zeros_like(gamma), eps=EPSILON)
+
+
 def _group_norm(groups: int, F: Any, x: Any, gamma: Any, beta: Any) -> Any:
     """Gluon's own layer has one scale per group, not per channel."""
     grouped = x.reshape((0, groups, -1))
@@ -82,8 +86,10 @@ def _block(spec: nets.Layer, w: LayerWeights) -> tuple[Any, dict[str, Any]]:
                 in_channels=spec.inputs,
             )
             return layer, {"weight": np.moveaxis(w["kernel"], (-1, -2), (0, 1)), "bias": w["bias"]}
+        case nets.LayerNorm() if not spec.bias:  # Gluon's own layer would keep a frozen bias.
+            return Composed(_layer_norm, gamma=(spec.size,)), affine
         case nets.LayerNorm():
-            return nn.LayerNorm(epsilon=EPSILON, center=spec.bias, in_channels=spec.size), affine
+            return nn.LayerNorm(epsilon=EPSILON, in_channels=spec.size), affine
         case nets.RMSNorm():
             return Composed(_rms_norm, gamma=(spec.size,)), affine
         case nets.GroupNorm() if spec.groups == spec.size:

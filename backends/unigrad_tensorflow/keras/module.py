@@ -74,7 +74,7 @@ class KerasModule(Module):
             if run.training is not None:
                 stack.enter_context(training_reaches(layers))
             if run.on_layer is not None:
-                stack.enter_context(hooks_reach(list(self.layers().values())))
+                stack.enter_context(hooks_reach([layer for name, layer in self._layers.items() if run.hooks(name)]))
             stack.enter_context(scope)
             undo = stack.enter_context(self._undo())
             yield Running(self.model, lambda: self._new_state(scope, undo if run.keeps_state else None))

@@ -95,7 +95,7 @@ def _with_hooks(layer: Any) -> Callable[..., Any]:
     def hooked(*args: Any, **kwargs: Any) -> Any:
         output = call(*args, **kwargs)
         for scope in _scopes_of(layer):
-            if scope.run.on_layer and (name := scope.layers[id(layer)]):
+            if scope.run.on_layer and scope.run.hooks(name := scope.layers[id(layer)]):
                 before, output = output, scope.run.on_layer(name, layer, args, output)
                 private.keep_masks(before, output)
         return output

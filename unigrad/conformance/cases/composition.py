@@ -138,3 +138,11 @@ def activation_before_a_write_in_place(t: Trial) -> None:
 def layer_that_runs_twice(t: Trial) -> None:
     s = t.build(next(case for case in RULES if case.name == "used_twice"))
     s.refuses(ValueError, "fc", ug.layer_grad, layers=["fc"])
+
+
+@scenario("composition", flavours=callable_models, quick="all")
+def model_in_a_pipeline_is_a_layer(t: Trial) -> None:
+    s = t.build(replace(MLP, name="stage", loss=None))
+    pipeline = ug.Functional(lambda p, x: t.ops.sin(p["stage"](x)), {"stage": s.model})
+    output = t.kit.numpy(s.model(s.x)).astype(float)
+    t.expect({"stage": (output, np.cos(output))}, ug.layer_grad, pipeline, s.x, layers=["stage"])
