@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from unigrad import arrays, nests
+from unigrad.arguments import losses
 from unigrad.arguments.selection import Wanted
 from unigrad.call import Call
 from unigrad.contract.backend import Arrays, Watch
@@ -22,6 +23,7 @@ from unigrad.reports.report import Plot, Report, Row
 GROUPS = 4  # The parameters are checked in so many parts, so that a small faulty part is not drowned.
 _EPSILON = {"float16": 2.0**-10, "bfloat16": 2.0**-7, "float32": 2.0**-23, "complex64": 2.0**-23}
 _NUDGE = 0.03
+_PLAINLY_WRONG = 0.1
 
 Values = list[np.ndarray]
 
@@ -70,7 +72,21 @@ class _Objective:
         self._natives = self._point.take(self._wanted)
         self.start = [self._host(array) for array in self._natives]
         self.epsilon = max(_EPSILON.get(self._backend.dtype(array), 2.0**-52) for array in self._natives)
-        self._weights: Values = []
+        self._weights: Values = self._slope_of_loss() if isinstance(call.loss, str) else []
+
+    def _slope_of_loss(self) -> Values:
+        """A named loss needs no check. As weights on the output, it rounds far less than as one float32 number."""
+        call, backend = self._call, self._backend
+        seen = call.loss_pass(self._point)[1]
+        call.check_labels(seen)
+        targets = call.data.targets.nest(self._point.leaves)
+
+        def loss(outputs: Arrays, values: Arrays, watch: Watch) -> tuple[Arrays, Arrays]:
+            return [losses.evaluate(backend, call.loss, outputs[0], targets)[0]], []
+
+        assert seen.value
+        pullback = backend.vjp(loss, [backend.detach(seen.value.output)], [], graph=False)
+        return list(map(self._host, pullback.pull([backend.xp.ones_like(pullback.outputs[0])])))
 
     def _host(self, array: Any) -> np.ndarray:
         return to_host(self._backend, array).astype(complex if arrays.is_complex(self._backend, array) else float)
@@ -79,15 +95,12 @@ class _Objective:
         return self._backend.from_numpy(value, self._backend.dtype(like), like)
 
     def _outputs(self, primals: Arrays, values: Arrays) -> Arrays:
-        call = self._call
-        outputs, seen = (call.loss_pass if call.loss else call.output_pass)(
-            self._point.moved(self._wanted, primals, values)
-        )
-        call.check_labels(seen)
+        call, own = self._call, callable(self._call.loss)
+        outputs = (call.loss_pass if own else call.output_pass)(self._point.moved(self._wanted, primals, values))[0]
         if not self._weights:
             random, shapes = np.random.default_rng(self._seed + 1), map(self._backend.shape, outputs)
-            self._weights = [np.ones(shape) if call.loss else random.uniform(0.5, 1.5, shape) for shape in shapes]
-            self.epsilon = max(self.epsilon, *(_EPSILON.get(self._backend.dtype(y), 0) for y in outputs))
+            self._weights = [np.ones(shape) if own else random.uniform(0.5, 1.5, shape) for shape in shapes]
+        self.epsilon = max(self.epsilon, *(_EPSILON.get(self._backend.dtype(y), 0) for y in outputs))
         return outputs
 
     @contextmanager
@@ -157,12 +170,21 @@ class _Site:
         def change(step: float) -> float:
             return objective.value(at(step))[0] - self.value
 
-        claimed = float(terms(gradient).sum())
-        slope = measure(change, claimed, float(np.linalg.norm(terms(gradient))), epsilon, noise)
-        if slope.verdict == UNCLEAR and uphill and claimed:
-            long = integrate(change, lambda h: float(terms(objective.gradient(at(h))).sum()), claimed, epsilon, noise)
-            return long if long.uncertainty < slope.uncertainty else slope
-        return slope
+        def slope_at(step: float) -> float:
+            return float(terms(objective.gradient(at(step))).sum())
+
+        claimed, spread = float(terms(gradient).sum()), float(np.linalg.norm(terms(gradient)))
+        slope = measure(change, claimed, spread, epsilon, noise)
+        # Many kinks near the point can pass for a small error, so that needs a second opinion.
+        doubtful = slope.verdict == WRONG and slope.error < _PLAINLY_WRONG
+        if not spread or not (doubtful or (slope.verdict == UNCLEAR and uphill)):
+            return slope
+        long = integrate(change, slope_at, max(abs(claimed), spread), epsilon, noise, aside=doubtful)
+        if doubtful and long.error > max(2 * long.uncertainty, min(slope.error / 2, 0.003)):
+            return slope
+        if doubtful:
+            return slope._replace(verdict=KINK) if slope.may_be_kink else long
+        return long if long.uncertainty < slope.uncertainty else slope
 
 
 def _size(array: np.ndarray) -> float:
@@ -200,7 +222,7 @@ def _check(objective: _Objective, random: np.random.Generator) -> GradientCheck:
     title = f"Autograd {'agrees' if ok else 'is not shown to agree'} with finite differences"
     if any(row["verdict"] == WRONG for row in rows):
         title = "Autograd differs from finite differences"
-    return GradientCheck(ok, title, findings, rows, {"loss": site.value})
+    return GradientCheck(ok, title, findings, rows)
 
 
 def _row(names: list[str], uphill: bool, slope: Slope, verdict: str) -> Row:

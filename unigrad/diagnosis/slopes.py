@@ -51,19 +51,21 @@ def measure(change: Callable[[float], float], claimed: float, spread: float, eps
 
 
 def integrate(
-    change: Callable[[float], float], slope_at: Callable[[float], float], claimed: float, epsilon: float, noise: float
+    change: Callable[[float], float], slope_at: Callable[[float], float], size: float, epsilon: float, noise: float, aside: bool
 ) -> Slope:
     """Autograd's mean slope over a long step, against the change over it.
 
     Where short steps drown in rounding and longer ones cross kinks, this still holds: an integral minds no kink.
+    With `aside`, the step begins next to the point, and so leaves out a kink that the point is on.
     """
     tolerance = _tolerance(epsilon)
-    step = min(4 * noise / (tolerance * abs(claimed)), 0.3)
-    slopes = np.array([slope_at(at) for at in np.linspace(-step, step, _INTERVALS + 1)])
+    step = min(4 * noise / (tolerance * size), 0.3)
+    start = step / 10 if aside else -step
+    slopes = np.array([slope_at(at) for at in np.linspace(start, start + 2 * step, _INTERVALS + 1)])
     mean = float(np.mean(slopes[:-1] + slopes[1:])) / 2
-    measured = (change(step) - change(-step)) / (2 * step)
+    measured = (change(start + 2 * step) - change(start)) / (2 * step)
     doubt = 0.3 * float(np.linalg.norm(np.diff(slopes, 2))) / _INTERVALS + noise / step
-    return _judged(mean, measured, doubt, max(abs(mean), abs(measured)) or math.inf, tolerance)
+    return _judged(mean, measured, doubt, max(abs(mean), abs(measured), size), tolerance)
 
 
 def _tolerance(epsilon: float) -> float:
