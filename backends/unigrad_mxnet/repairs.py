@@ -123,6 +123,16 @@ def _cut_indices(name: str, inputs: list[Array], attrs: Attrs) -> list[Array]:
     return emit(name, inputs, {key: value for key, value in attrs.items() if key != "sparse_grad"})
 
 
+@_repairs("SequenceLast")
+def _sequence_last(name: str, inputs: list[Array], attrs: Attrs) -> list[Array]:
+    """Without lengths, the native backward pass reads them all the same, and may crash the process."""
+    if attribute(attrs, "use_sequence_length", False):
+        return _cut_indices(name, inputs, attrs)
+    x, axis = inputs[0], attribute(attrs, "axis", 0)
+    last = op("slice_axis", x, axis=axis, begin=x.shape[axis] - 1, end=x.shape[axis])
+    return [reshape(last, x.shape[:axis] + x.shape[axis + 1 :])]
+
+
 @_repairs("FullyConnected")
 def _dense(name: str, inputs: list[Array], attrs: Attrs) -> list[Array]:
     """The native backward pass leaves the bias's gradient unwritten unless it computes the weight's too."""
