@@ -51,7 +51,12 @@ def measure(change: Callable[[float], float], claimed: float, spread: float, eps
 
 
 def integrate(
-    change: Callable[[float], float], slope_at: Callable[[float], float], size: float, epsilon: float, noise: float, aside: bool
+    change: Callable[[float], float],
+    slope_at: Callable[[float], float],
+    size: float,
+    epsilon: float,
+    noise: float,
+    aside: bool,
 ) -> Slope:
     """Autograd's mean slope over a long step, against the change over it.
 

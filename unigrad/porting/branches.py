@@ -42,7 +42,7 @@ class Wiring:
         self._inputs = {owner: _fingerprint(visit.input) for owner, visit in first.items()}
         self._readers = grouped((layer for layer in side.layers if layer.input), self.source)
         shown = [layer for layer in side.layers if layer.owner in first and first[layer.owner].outputs]
-        self._makers = {_fingerprint(first[layer.owner].outputs[0]): layer for layer in shown}
+        self._makers: dict[Hashable, Layer] = {_fingerprint(first[layer.owner].outputs[0]): layer for layer in shown}
 
     def source(self, layer: Layer) -> Hashable:
         return self._inputs.get(layer.owner) or layer.name
