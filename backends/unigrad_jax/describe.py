@@ -83,8 +83,8 @@ def _equinox(kind: str, layer: Any, nest: Any) -> list[Layer]:
         return [form.normalisation(_NORMS[kind], layer.eps, "weight", "bias", *statistics)]
     if kind in ("LSTMCell", "GRUCell"):
         neutral, order = ("lstm", "ifgo") if kind == "LSTMCell" else ("gru", "rzn")
-        weight, hidden = (form.gates(order, name, np.transpose) for name in ("weight_ih", "weight_hh"))
-        return [form.recurrent(neutral, weight, hidden, form.gates(order, "bias"), {"n": Piece("bias_n")}, **_HIDDEN)]
+        given, hidden = (form.gates(order, name, np.transpose) for name in ("weight_ih", "weight_hh"))
+        return [form.recurrent(neutral, given, hidden, form.gates(order, "bias"), {"n": Piece("bias_n")}, **_HIDDEN)]
     return []
 
 
