@@ -18,15 +18,18 @@ from unigrad.arguments.inputs import Data
 from unigrad.arguments.layers import LayerCapture
 from unigrad.arguments.models import Models
 from unigrad.arguments.selection import Wanted
-from unigrad.contract.backend import Array, Arrays, Gradients
+from unigrad.contract.backend import Array, Arrays, Backend, Gradients
 from unigrad.contract.module import LayerHook, Run
 from unigrad.errors import ArgumentTypeError, UnigradError, check_choice, disconnected
 from unigrad.grads import Grads, Source, Value
-from unigrad.staging import Point, Prepared
+from unigrad.staging import Point, Prepared, Trail, Watched
 
 P = ParamSpec("P")
 
 _inside_call: ContextVar[bool] = ContextVar("inside_call", default=False)
+
+
+is_nested = _inside_call.get
 
 
 def public(op: Callable[P, Any]) -> Callable[P, Any]:
@@ -83,8 +86,9 @@ class Call:
             raise ArgumentTypeError(
                 f"This call has no argument {next(iter(unknown))!r}; see its help for those it has."
             )
-        self.prepared = model if isinstance(model, Prepared) else None
-        self._model = model.model if self.prepared else model
+        prepared = model if isinstance(model, Prepared) else None
+        self.prepared, self.trail = model if isinstance(model, Watched) else (prepared, Trail())
+        self._model = self.prepared.model if self.prepared else model
         if not callable(self._model):
             raise ArgumentTypeError(
                 f"The model must be callable, got a value of type {type(self._model).__name__}. "
@@ -112,9 +116,10 @@ class Call:
             unbuilt = next((module.unbuilt_dtype for module in self.models.modules if module.unbuilt), None)
             if data.choose_dtype(self._arrays, unbuilt):
                 stack.enter_context(backend.scope(True))
+                self.trail.plain = False
             if data.like is not None:
                 stack.enter_context(backend.beside(data.like if first_input is None else first_input))
-            data.convert(self.graph)
+            self._convert()
             if unbuilt:
                 self._build()
             self.models.check_flags(self.training, self.update_state)
@@ -136,13 +141,20 @@ class Call:
         other = copy.copy(self)
         other.data = self._data(inputs, targets, None)
         other.data.choose_dtype(self._arrays)
-        other.data.convert(self.graph)
+        other._convert()
         return other
 
     def _data(self, inputs: Any, targets: Any, vector: Any) -> Data:
         if isinstance(self.loss, str) and isinstance(targets, list | int | float | np.integer):
             targets = np.asarray(targets)
         return Data(self.backend, inputs, targets, vector)
+
+    def _convert(self) -> None:
+        data = self.data
+        self.trail.plain &= not any(isinstance(leaf, np.ndarray | np.generic) for leaf in data.leaves)
+        data.convert(self.graph)
+        self._labels = losses.read_labels(self.backend, self.loss, data.targets.nest(data.leaves))
+        self.all_count = self._labels is not None and self._labels.all_count
 
     def _adapt(self) -> None:
         adapt = self.prepared.adapt if self.prepared else Models
@@ -165,7 +177,7 @@ class Call:
     def guard(self) -> None:
         """Protect the model from here to `finish`. A compiled step runs none of its code, and is spared this."""
         if not self._guarded:
-            self._guarded = True
+            self._guarded, self.trail.plain = True, False
             for module in self.models.modules:
                 self._guards.enter_context(module.guard(self.training))
 
@@ -179,12 +191,13 @@ class Call:
         if not self.prepared or self.graph:
             return run(point)
         data = self.data
-        key = (fn, static, data.inputs, data.targets, data.vector, tuple(data.axes))
+        key = (fn, static, data.inputs, data.targets, data.vector, tuple(data.axes), self.all_count)
         return self.prepared.run(
             (*key, self.output, self.training, self.update_state, self.with_value),
             self._given_loss,
             run,
             point,
+            self.trail,
         )
 
     # Forward passes. Each returns the arrays to differentiate, and what else it saw.
@@ -194,7 +207,7 @@ class Call:
         targets = self.data.targets
         own = self._protected(point.leaves[targets.start : targets.stop]) if callable(self.loss) else None
         given = targets.nest(point.leaves) if own is None else targets.structure.unflatten(own)
-        loss, classes = losses.evaluate(self.backend, self.loss, output, given)
+        loss, classes = losses.evaluate(self.backend, self.loss, output, given, self.all_count)
         return [loss], Seen(Value(loss, output) if self.with_value else None, state, classes)
 
     def output_pass(self, point: Point, on_layer: LayerHook | None = None) -> tuple[Arrays, Seen]:
@@ -228,7 +241,9 @@ class Call:
     def deliver(self, results: Arrays) -> Arrays:
         """Arrays as the caller gets them."""
         backend = self.backend
-        results = backend.release(results, self.graph)
+        given, results = results, backend.release(results, self.graph)
+        if self.prepared:
+            self.trail.delivered += zip(given, results, strict=True)
         if self.data.from_host and not self.graph and all(map(backend.is_concrete, results)):
             return [np.require(backend.to_numpy(result), requirements="W") for result in results]
         return results
@@ -263,18 +278,27 @@ class Call:
         return self.backend.wrap_grads(Grads(zip(names, results, strict=True), source, sample_norms))
 
     def check_labels(self, seen: Seen) -> None:
-        labels = self.data.leaves[self.data.targets.start]
-        if seen.classes is not None and self.backend.is_concrete(labels):
-            losses.check_labels(self.backend.to_numpy(labels), seen.classes)
+        if seen.classes is not None and self._labels:
+            self._labels.check(seen.classes)
+            self.trail.classes = seen.classes
+
+    def verify(self, check: Callable[[Backend, Array], None], array: Array) -> None:
+        """Check a result's values, if they can be read."""
+        if self.backend.is_concrete(array):
+            check(self.backend, array)
+            self.trail.checks.append((check, array))
 
     def finish(self, result: Any, seen: Seen) -> Any:
         """The last step of a call, once nothing else can fail: keep the state, and add the value."""
         backend = self.backend
         self.check_labels(seen)
         self._guards.close()
+        self.trail.plain &= not (seen.state or self.with_value or self.graph)
         if seen.state:
             state = backend.release(list(seen.state.values()), False)
             self.models.write(dict(zip(seen.state, state, strict=True)), mutable_only=True)
+        if self.prepared and self.trail.plain:
+            self.trail.call = self
         if not self.with_value:
             return result
         # An output may be a view of a weight.

@@ -1,7 +1,6 @@
-"""How much memory there is, and how to get a lot of it quickly."""
+"""How much memory there is, and the refusal of a result that cannot fit."""
 
 import functools
-import math
 import os
 from pathlib import Path
 
@@ -9,8 +8,6 @@ import numpy as np
 
 from unigrad.errors import TooLargeError
 
-HUGE = 1 << 22  # Bytes from which `host_buffer` pays.
-_ALIGNMENT = 64  # XLA and TensorFlow copy or refuse a buffer that is aligned to less.
 _CGROUP_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
 
 
@@ -21,36 +18,6 @@ def host_capacity() -> int:
         if path.exists() and (text := path.read_text().strip()).isdigit():
             limits.append(int(text))
     return min(limits)
-
-
-def host_buffer(shape: tuple[int, ...], dtype: str) -> np.ndarray:
-    """Uninitialised memory for a large result.
-
-    Page faults are most of the cost of filling one, and NumPy, unlike the frameworks, asks for huge pages.
-    """
-    size = math.prod(shape) * np.dtype(dtype).itemsize
-    raw = np.empty(size + _ALIGNMENT, np.uint8)
-    start = -raw.ctypes.data % _ALIGNMENT
-    return raw[start : start + size].view(dtype).reshape(shape)
-
-
-def outer_product(rows: np.ndarray, columns: np.ndarray) -> np.ndarray:
-    """`Backend.outer_product` into a `host_buffer`, for frameworks that cannot write to given memory."""
-    out = host_buffer((len(rows), rows.shape[2], columns.shape[2]), rows.dtype.name)
-    multiply = np.multiply if rows.shape[1] == 1 else np.matmul
-    with np.errstate(all="ignore"):
-        return multiply(rows.swapaxes(1, 2), columns, out=out)
-
-
-def scatter_rows(indices: np.ndarray, rows: np.ndarray, size: int) -> np.ndarray:
-    """`Backend.scatter_rows`, likewise."""
-    out = host_buffer((len(rows), size, rows.shape[2]), rows.dtype.name)
-    out.fill(0)
-    samples = np.arange(len(out))
-    with np.errstate(all="ignore"):
-        for step in range(indices.shape[1]):  # Within a step no two samples share a row, so none is lost.
-            out[samples, indices[:, step]] += rows[:, step]
-    return out
 
 
 def item_size(dtype: str) -> int:

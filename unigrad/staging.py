@@ -5,12 +5,13 @@ from __future__ import annotations
 import logging
 from collections import OrderedDict
 from collections.abc import Callable, Hashable
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from unigrad import nests
 from unigrad.arguments.models import Models
 from unigrad.arguments.selection import Wanted
-from unigrad.contract.backend import Array, Arrays, Backend
+from unigrad.contract.backend import Array, Arrays, Backend, Stage
 from unigrad.errors import Diverged
 from unigrad.keys import static_key
 
@@ -40,8 +41,27 @@ class Point(NamedTuple):
         return Point(leaves, nests.replaced(self.arrays, wanted.slots, values), self.sample)
 
 
+@dataclass
+class Trail:
+    """What one prepared call did, for `unigrad.replay`."""
+
+    call: Any = None
+    plain: bool = True  # Nothing was converted, run directly or written to the model.
+    runs: list[tuple[Stage, Arrays, Arrays]] = field(default_factory=list)  # With arguments and outputs.
+    checks: list[tuple[Callable[[Backend, Array], None], Array]] = field(default_factory=list)
+    delivered: list[tuple[Array, Array]] = field(default_factory=list)  # Before and after their release.
+    classes: int | None = None
+
+
+class Watched(NamedTuple):
+    """What a step passes as the model."""
+
+    prepared: Prepared
+    trail: Trail
+
+
 class Prepared:
-    """Stands in for the model in the calls that `prepare` makes."""
+    """What a step keeps from call to call."""
 
     def __init__(self, model: Any) -> None:
         self.model = model
@@ -73,7 +93,7 @@ class Prepared:
         if len(self._cache) > CACHE_SIZE:
             self._cache.popitem(last=False)
 
-    def run(self, key: Hashable, loss: Any, fn: Callable[[Point], Any], point: Point) -> Any:
+    def run(self, key: Hashable, loss: Any, fn: Callable[[Point], Any], point: Point, trail: Trail) -> Any:
         assert self._models is not None
         backend = self._models.backend
         leaves = [*point.leaves, point.sample]
@@ -88,7 +108,8 @@ class Prepared:
             return fn(point)
         if found:
             compiled, packer = found
-            return packer.unpack(compiled(given, point.arrays))
+            trail.runs[1:] = [(compiled, given, compiled(given, point.arrays))]  # Two show that there were several.
+            return packer.unpack(trail.runs[-1][2])
 
         packer, fixed = nests.Packer(backend), nests.replaced(leaves, positions, [None] * len(positions))
 

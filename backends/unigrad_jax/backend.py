@@ -34,6 +34,7 @@ class JaxBackend(Backend):
     framework = jax
     xp = namespace.xp
     immutable = True
+    fills_host_buffers = True
 
     # Arrays
 

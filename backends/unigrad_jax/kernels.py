@@ -3,13 +3,14 @@
 import itertools
 import math
 from functools import partial
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from unigrad import memory
+from unigrad import host
 from unigrad.contract.backend import Array
 from unigrad.contract.taps import Window
 from unigrad_jax import private
@@ -19,7 +20,7 @@ from unigrad_jax.sharding import gathering
 def _fills_on_host(shape: tuple[int, ...], *operands: Array) -> bool:
     """Whether NumPy is to write this result, which spares it most of the page faults that XLA's memory takes."""
     dtype = operands[0].dtype
-    if dtype not in (np.float32, np.float64) or math.prod(shape) * dtype.itemsize < memory.HUGE:
+    if dtype not in (np.float32, np.float64) or math.prod(shape) * dtype.itemsize < host.HUGE:
         return False
     if private.is_transformed():
         return False
@@ -36,11 +37,18 @@ def squared_norms(matrix: Array) -> Array:
     return jnp.sum(jnp.real(matrix * jnp.conj(matrix)), axis=1)
 
 
+def reshape(array: Array, shape: tuple[int, ...], /, **options: Any) -> Array:
+    """Eagerly, JAX's own reshape is a copy."""
+    if isinstance(array, jax.Array) and not options and _fills_on_host(array.shape, array):
+        return _adopt(np.asarray(array).reshape(shape), array)
+    return jnp.reshape(array, shape, **options)
+
+
 def outer_product(rows: Array, columns: Array) -> Array:
     shape = (rows.shape[0], rows.shape[2], columns.shape[2])
     if not _fills_on_host(shape, rows, columns):
         return _outer_product(rows, columns)
-    return _adopt(memory.outer_product(np.asarray(rows), np.asarray(columns)), rows)
+    return _adopt(host.outer_product(np.asarray(rows), np.asarray(columns)), rows)
 
 
 @gathering
@@ -54,7 +62,7 @@ def scatter_rows(indices: Array, rows: Array, size: int) -> Array:
     shape = (rows.shape[0], size, rows.shape[2])
     if not _fills_on_host(shape, rows, indices):
         return _scatter_rows(indices, rows, size)
-    return _adopt(memory.scatter_rows(np.asarray(indices), np.asarray(rows), size), rows)
+    return _adopt(host.scatter_rows(np.asarray(indices), np.asarray(rows), size), rows)
 
 
 @gathering

@@ -26,6 +26,7 @@ class MXNetBackend(Backend):
     name = "mxnet"
     framework = mx
     xp = namespace
+    fills_host_buffers = True
 
     # Arrays
 

@@ -2,7 +2,7 @@
 
 import math
 
-from unigrad import memory
+from unigrad import host, memory
 from unigrad.contract.taps import Convolution, Window
 from unigrad_mxnet import namespace as xp
 from unigrad_mxnet import private
@@ -66,10 +66,10 @@ def scatter_rows(indices: Array, rows: Array, size: int) -> Array:
 def _destination(shape: Shape, like: Array) -> Array | None:
     """Memory in huge pages for a large result on a CPU, unless it is to be differentiated or replayed."""
     dtype = dtype_of(like)
-    if math.prod(shape) * memory.item_size(dtype) < memory.HUGE or dtype not in ("float32", "float64"):
+    if math.prod(shape) * memory.item_size(dtype) < host.HUGE or dtype not in ("float32", "float64"):
         return None
     if like.ctx != mx.cpu() or tape() or mx.autograd.is_recording() or isinstance(like, mx.np.ndarray):
         return None
-    out = mx.nd.from_numpy(memory.host_buffer(shape, dtype), zero_copy=True)
+    out = mx.nd.from_numpy(host.buffer(shape, dtype), zero_copy=True)
     private.label_fresh([out], session.call)
     return out

@@ -10,6 +10,8 @@ from unigrad.contract.taps import Window
 
 
 def outer_product(rows: Array, columns: Array) -> Array:
+    if rows.shape[1] == 1:
+        return tf.reshape(rows, (-1, rows.shape[2], 1)) * columns
     return tf.matmul(rows, columns, transpose_a=True)
 
 

@@ -27,12 +27,14 @@ class TorchBackend(Backend):
     name = "torch"
     framework = torch
     xp = xp
+    fills_host_buffers = True
 
     is_concrete = staticmethod(compiling.is_concrete)
     compile = staticmethod(compiling.compile_stage)
     outer_product = staticmethod(kernels.outer_product)
     scatter_rows = staticmethod(kernels.scatter_rows)
     patches = staticmethod(kernels.patches)
+    kernel_gradients = staticmethod(kernels.kernel_gradients)
     squared_norms = staticmethod(kernels.squared_norms)
 
     def __init__(self) -> None:
@@ -71,8 +73,7 @@ class TorchBackend(Backend):
         for array in arrays:
             if array.requires_grad and not graph:
                 array = array.detach()
-            packed = array.is_contiguous() or array.is_contiguous(memory_format=torch.channels_last)
-            if not packed or array.is_conj() or array.untyped_storage().data_ptr() in storages:
+            if not array.is_contiguous() or array.is_conj() or array.untyped_storage().data_ptr() in storages:
                 array = array.clone(memory_format=torch.contiguous_format)
             storages.add(array.untyped_storage().data_ptr())
             released.append(array)
@@ -95,11 +96,12 @@ class TorchBackend(Backend):
         tensor = parameter if self.is_array(parameter) else parameter.value  # A Keras variable holds its tensor.
         tensor.grad = torch.empty_like(tensor).copy_(gradient.detach())
 
+    def scope(self, double: bool) -> Any:
+        return self._outside_inference_mode() if torch.is_inference_mode_enabled() else self._lock
+
     @contextlib.contextmanager
-    def scope(self, double: bool) -> Iterator[None]:
-        with self._lock, contextlib.ExitStack() as stack:
-            if torch.is_inference_mode_enabled():
-                stack.enter_context(torch.inference_mode(False))
+    def _outside_inference_mode(self) -> Iterator[None]:
+        with self._lock, torch.inference_mode(False):
             yield
 
     def transforming(self) -> bool:

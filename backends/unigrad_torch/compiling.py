@@ -8,7 +8,11 @@ from torch.overrides import TorchFunctionMode
 
 from unigrad.contract.backend import Arrays, Stage
 from unigrad.errors import Defeated
+from unigrad.staging import log
 from unigrad_torch import private
+from unigrad_torch.fusing import Fusing
+from unigrad_torch.layout import ChannelsLast
+from unigrad_torch.simplify import simplify
 
 _tracing: ContextVar[bool] = ContextVar("tracing", default=False)
 _EXPORTS = (torch.Tensor.numpy, torch.Tensor.tolist, torch.Tensor.__array__, torch.Tensor.__dlpack__)
@@ -18,10 +22,19 @@ def is_concrete(array: Any) -> bool:
     return not (_tracing.get() or private.transforms_active() or array.is_meta)
 
 
-class _NoExports(TorchFunctionMode):
+class _Traced(TorchFunctionMode):
+    def __init__(self) -> None:
+        super().__init__()
+        self.layout = ChannelsLast()
+
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func in _EXPORTS:
             raise Defeated("values that leave torch would be fixed at the trace")
+        if args and not private.transforms_active():  # Under `vmap`, the vectoriser does this.
+            if func is torch.conv2d:
+                args = (self.layout.images(args[0]), *args[1:])
+            if self.layout.handles(func):
+                return self.layout.view(func, *args, **(kwargs or {}))
         return func(*args, **(kwargs or {}))
 
 
@@ -29,13 +42,16 @@ def compile_stage(fn: Stage, arrays: Arrays, variables: Arrays) -> Stage:
     device = next((x.device.type for x in (*arrays, *variables)), "cpu")
     if torch.is_autocast_enabled(device):
         raise Defeated("autocast is on")
-    graph = _trace(fn, arrays, variables)
+    graph = Fusing(_trace(fn, arrays, variables))
 
     def run(arrays: Arrays, variables: Arrays) -> Arrays:
         if torch.is_autocast_enabled(device):
             return fn(arrays, variables)
-        with torch.enable_grad(), private.below_autograd():
-            return list(graph.forward(*arrays, *variables))
+        try:
+            return graph.run([*(x.contiguous() for x in arrays), *variables])
+        except RuntimeError as error:  # The trace's views rest on its strides. Any other error comes again.
+            log.debug("running without the trace: %r", error)
+        return fn(arrays, variables)
 
     return run
 
@@ -44,22 +60,22 @@ def _trace(fn: Stage, arrays: Arrays, variables: Arrays) -> Any:
     from torch.fx.experimental.proxy_tensor import make_fx  # Slow to import.
 
     def flat(*tensors: Any) -> Arrays:
-        with _NoExports():
-            return fn(list(tensors[: len(arrays)]), list(tensors[len(arrays) :]))
+        with _Traced() as mode:
+            results = fn(list(tensors[: len(arrays)]), list(tensors[len(arrays) :]))
+        mode.layout.check()
+        return results
 
     # The tracer follows the very tensors that it is given, so a variable in a closure becomes an argument too.
     token = _tracing.set(True)
     try:
         with torch.random.fork_rng():
-            graph = make_fx(flat)(*(x.detach() for x in arrays), *variables)
+            graph = make_fx(flat)(*(x.detach().contiguous() for x in arrays), *variables)
     finally:
         _tracing.reset(token)
     for node in graph.graph.nodes:
         if _shape_depends_on_values(node):
             raise Defeated(f"the shape of {node.target} depends on values")
-        if node.target in (torch.ops.aten.detach.default, torch.ops.aten.alias.default):
-            node.replace_all_uses_with(node.args[0])
-    graph.graph.eliminate_dead_code()
+    simplify(graph.graph)
     graph.recompile()
     return graph
 

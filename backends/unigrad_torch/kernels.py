@@ -5,21 +5,22 @@ from typing import Any
 
 import torch
 
-from unigrad import memory
-from unigrad.contract.taps import Window
+from unigrad import host
+from unigrad.contract.taps import Convolution, Window
 from unigrad_torch.compiling import is_concrete
 
+_PATCH_BYTES = 1 << 22
 _HOST_DTYPES = {torch.float16: "float16", torch.float32: "float32", torch.float64: "float64"}
 
 
 def _huge(shape: tuple[int, ...], *operands: Any) -> Any:
     """Memory for a huge result that nothing records, or `None`."""
     like = operands[0]
-    if math.prod(shape) * like.itemsize < memory.HUGE or not like.is_cpu or like.dtype not in _HOST_DTYPES:
+    if math.prod(shape) * like.itemsize < host.HUGE or not like.is_cpu or like.dtype not in _HOST_DTYPES:
         return None
     if not is_concrete(like) or any(operand.requires_grad for operand in operands):
         return None
-    return torch.from_numpy(memory.host_buffer(shape, _HOST_DTYPES[like.dtype]))
+    return torch.from_numpy(host.buffer(shape, _HOST_DTYPES[like.dtype]))
 
 
 def outer_product(rows: Any, columns: Any) -> Any:
@@ -38,7 +39,7 @@ def scatter_rows(indices: Any, rows: Any, size: int) -> Any:
 
 def patches(images: Any, window: Window) -> Any:
     space = len(window.kernel)
-    images = images.movedim(-1, 1) if window.channels_last else images
+    images = images.movedim(-1, 1) if window.channels_last else images.contiguous()
     if any(map(any, window.padding)):
         images = torch.nn.functional.pad(images, [size for pair in reversed(window.padding) for size in pair])
     for axis, (size, stride, dilation) in enumerate(zip(window.kernel, window.stride, window.dilation, strict=True)):
@@ -48,6 +49,20 @@ def patches(images: Any, window: Window) -> Any:
     if window.channels_last:
         return images.permute(0, *positions, *kernel, 1).reshape(len(images), count, -1)
     return images.permute(0, 1, *kernel, *positions).reshape(len(images), -1, count)
+
+
+def kernel_gradients(tap: Convolution) -> Any:
+    """A few samples at a time, so that their patches stay in the CPU's cache."""
+    if not tap.a.is_cpu or tap.a.shape[1] > 1 or tap.window.channels_last:
+        return None
+    groups, a, g = tap.window.groups, tap.a[:, 0], tap.g[:, 0, 0].flatten(2)
+    step = max(1, _PATCH_BYTES // (a.shape[1] * math.prod(tap.window.kernel) * g.shape[2] * a.itemsize))
+    pieces = []
+    for own_a, own_g in zip(a.split(step), g.split(step), strict=True):
+        count = len(own_a) * groups
+        columns = patches(own_a, tap.window).reshape(count, -1, g.shape[2])
+        pieces.append(torch.bmm(own_g.reshape(count, -1, g.shape[2]), columns.mT))
+    return pieces[0] if len(pieces) == 1 else torch.cat(pieces)
 
 
 def squared_norms(matrix: Any) -> Any:

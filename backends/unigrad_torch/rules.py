@@ -115,7 +115,7 @@ def convolution(
         zeros = tuple((size, size) for size in each(0 if padding == "valid" else padding))
     window = Window(kernel, each(stride), each(dilation), zeros, groups, channels_last=False)
     images = mode.whole(input).reshape(-1, *input.shape[-space - 1 :])
-    output = func(images, mode.shared(weight), mode.shared(bias), stride, padding, dilation, groups)
+    output = func(mode.layout.images(images), mode.shared(weight), mode.shared(bias), stride, padding, dilation, groups)
     shape = (mode.size, len(images) // mode.size)
 
     def by_image(g: Any) -> Any:
@@ -125,7 +125,7 @@ def convolution(
         (view, lambda a, g: Convolution(a.reshape(*shape, *a.shape[1:]), by_image(g), window)),
         (mode.view(bias), lambda a, g: Direct(by_image(g).sum((2, *range(4, 4 + space))))),
     ]
-    return mode.record(output.view(mode.size, *input.shape[: -space - 1], *output.shape[1:]), images, uses)
+    return mode.record(output, images, uses, (mode.size, *input.shape[: -space - 1], *output.shape[1:]))
 
 
 def embedding(

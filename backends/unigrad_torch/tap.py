@@ -115,7 +115,7 @@ class Tapping(Vectorised):
             self._copies[view.position] = own.expand(self.size, *own.shape)
         return view.of(private.batched(self._copies[view.position], self.level))
 
-    def record(self, output: Any, operand: Any, uses: list[tuple[View | None, Any]]) -> Any:
+    def record(self, output: Any, operand: Any, uses: list[tuple[View | None, Any]], shape: Any = None) -> Any:
         """Note that `output`, which holds all samples, came from `operand`. Returns it as one sample's."""
         base = private.view_base(output)
         # A later in-place write to a view would reroute the gradient past the view's own node.
@@ -125,8 +125,8 @@ class Tapping(Vectorised):
             output, base = output.clone(), None
         edge = get_gradient_edge(output if base is None else base)
         own = [(view.position, make) for view, make in uses if view]
-        self.sites.append(_Site(edge, tuple(output.shape), operand, private.version(operand), own))
-        return private.batched(output, self.level)
+        self.sites.append(_Site(edge, tuple(shape or output.shape), operand, private.version(operand), own))
+        return private.batched(output.view(shape) if shape else output, self.level)
 
     def _followed(self, view: View, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         """The result of an operation that only rearranges a parameter, or `None`."""

@@ -10,6 +10,7 @@ from torch.overrides import TorchFunctionMode
 from unigrad.contract.backend import Arrays
 from unigrad.errors import Diverged
 from unigrad_torch import private, unfused
+from unigrad_torch.layout import ChannelsLast
 from unigrad_torch.repairs import repairs
 
 _READS = (torch.Tensor.__bool__, torch.Tensor.item, torch.Tensor.__int__, torch.Tensor.__index__)
@@ -27,11 +28,13 @@ class Vectorised(TorchFunctionMode):
             with self:
                 return fn(list(row))
 
-        self.size = len(batch[0])
+        self.size, self.layout = len(batch[0]), ChannelsLast(self.whole)
         # Checkpointing would run layers again after `vmap` has ended.
         no_checkpoints = torch.autograd.graph.disable_saved_tensors_hooks("checkpointing cannot be vectorised")
         with private.quiet_vmap(), no_checkpoints, repairs():
-            return torch.func.vmap(one, randomness="different")(*batch)
+            results = torch.func.vmap(one, randomness="different")(*batch)
+        self.layout.check()
+        return results
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         return self.apply(func, args, kwargs or {})
@@ -45,6 +48,8 @@ class Vectorised(TorchFunctionMode):
             return func(values[0])
         if func is torch.nn.functional.scaled_dot_product_attention and self.at_top():
             return self._attention(*args, **kwargs)
+        if args and self.layout.handles(func):
+            return self.layout.view(func, *args, **kwargs)
         if func is torch.nn.functional.embedding:
             return unfused.embedding(*args, **kwargs)
         if func in unfused.UNFUSED:

@@ -10,6 +10,8 @@ from pathlib import Path
 
 import numpy as np
 
+from unigrad import host
+
 from .cell import OURS
 
 SHORTEST_TURN = 0.003  # seconds; a quicker way is repeated within its turn
@@ -91,6 +93,7 @@ def _time(run, repeats):
 
 def peak_memory(run):
     """How far one run lifts the resident set, whoever allocates. Linux with glibc only, else None."""
+    host.spare.clear()
     try:
         ctypes.CDLL("libc.so.6").malloc_trim(0)
         Path("/proc/self/clear_refs").write_text("5")  # resets this process's high-water mark

@@ -7,7 +7,7 @@ import pytest
 from jax import lax
 
 import unigrad as ug
-from unigrad import memory, registry
+from unigrad import host, registry
 
 IDS = np.array([[0, 3, 3], [-1, 9, 2], [1, -7, 0]], np.int32)
 
@@ -82,7 +82,7 @@ def test_mixed_precision_gives_the_parameters_dtype():
 @pytest.mark.parametrize("steps", [1, 3])
 def test_huge_results_equal_small_ones_and_stay_on_their_device(steps):
     backend, device, rng = registry.get("jax"), jax.devices()[1], np.random.default_rng(0)
-    size = memory.HUGE // (2 * 4 * 4)
+    size = host.HUGE // (2 * 4 * 4)
     rows, columns = (rng.normal(size=(2, steps, n)).astype(np.float32) for n in (size, 4))
     indices = np.full((2, steps), 5, np.int32)
     product = backend.outer_product(*jax.device_put((rows, columns), device))

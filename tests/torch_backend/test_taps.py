@@ -141,3 +141,20 @@ def test_samples_that_take_another_branch_stay_factored():
         assert rows.method == "factored"
         torch.testing.assert_close(rows["weights.0"], x.clamp(min=0)[:, :, None].expand(6, 8, 8))
         torch.testing.assert_close(rows["weights.1"], x.clamp(max=0)[:, :, None].expand(6, 8, 8))
+
+
+@pytest.mark.parametrize("flatten", [lambda h: h.view(len(h), -1), lambda h: h.flatten(1)])
+@pytest.mark.parametrize("writes", [False, True])
+def test_the_changed_layout_of_images_does_not_show(flatten, writes):
+    def use(x, w):
+        hidden = F.conv2d(x, w)
+        flat = flatten(hidden)
+        return flatten(hidden) + flat.mul_(2) if writes else flat
+
+    model, x = Uses(use, (3, 2, 2, 2)), torch.randn(4, 2, 3, 3)
+    rows = native_rows(model, x)
+    result = ug.per_sample_grad(model, x, loss=loss)
+    assert result.method == ("loop" if writes else "factored")
+    torch.testing.assert_close(result.flatten(), rows, rtol=1e-4, atol=1e-4)
+    whole = ug.prepare(ug.param_grad, model, loss=loss)(x)["weights.0"]
+    torch.testing.assert_close(whole.view(-1), rows.sum(0), rtol=1e-4, atol=1e-4)

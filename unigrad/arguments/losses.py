@@ -38,8 +38,8 @@ def resolve(loss: Any, has_targets: bool) -> Any:
     return (guest and guest.adapt_loss(loss)) or loss
 
 
-def evaluate(backend: Backend, loss: Any, output: Any, targets: Any) -> tuple[Array, int | None]:
-    """The objective, and the number of classes if the labels are still to be checked against it."""
+def evaluate(backend: Backend, loss: Any, output: Any, targets: Any, all_count: bool) -> tuple[Array, int | None]:
+    """The objective, and the number of classes to check the labels against. `all_count`: none is to be left out."""
     if loss is None:
         return _total(
             backend, output, "Without a loss, the model's output", "loss=lambda output: output.logits.sum()"
@@ -57,24 +57,34 @@ def evaluate(backend: Backend, loss: Any, output: Any, targets: Any) -> tuple[Ar
             )
     if not arrays.is_inexact(backend, output):
         raise disconnected("what was asked for", f"the output is {arrays.describe(backend, output)}")
-    return _NAMED[loss](backend, arrays.widened(backend, output), targets)
+    return _NAMED[loss](backend, arrays.widened(backend, output), targets, all_count)
 
 
-def check_labels(labels: np.ndarray, classes: int) -> bool:
-    """Refuse labels out of range. Returns whether any is to be left out."""
-    top = 1 if classes == PROBABILITIES else classes - 1
-    whole = classes == PROBABILITIES or labels.dtype.kind != "f"
-    if not labels.size or (whole and labels.min() >= 0 and labels.max() <= top):
-        return False
-    labels = labels.astype(np.float64)
-    wrong = ((labels < 0) | (labels > top) | (not whole and labels != np.floor(labels))) & (labels != IGNORED_LABEL)
-    if wrong.any():
-        kind = "numbers" if classes == PROBABILITIES else "class numbers, for the output's last axis,"
-        raise ArgumentError(
-            f"Labels must be {kind} from 0 to {top}, got {labels[wrong][0]:g}. "
-            f"Correct it, or use {IGNORED_LABEL} to leave it out."
-        )
-    return bool((labels == IGNORED_LABEL).any())
+class Labels:
+    """A named loss's targets, read once. Their upper bound is known only after the pass."""
+
+    def __init__(self, values: np.ndarray) -> None:
+        self._values = values
+        self.all_count = not values.size or bool(values.min() >= 0)
+
+    def check(self, classes: int) -> None:
+        labels, top = self._values, 1 if classes == PROBABILITIES else classes - 1
+        whole = classes == PROBABILITIES or labels.dtype.kind != "f"
+        if not labels.size or (whole and self.all_count and labels.max() <= top):
+            return
+        labels = labels.astype(np.float64)
+        wrong = ((labels < 0) | (labels > top) | (not whole and labels != np.floor(labels))) & (labels != IGNORED_LABEL)
+        if wrong.any():
+            kind = "numbers" if classes == PROBABILITIES else "class numbers, for the output's last axis,"
+            raise ArgumentError(
+                f"Labels must be {kind} from 0 to {top}, got {labels[wrong][0]:g}. "
+                f"Correct it, or use {IGNORED_LABEL} to leave it out."
+            )
+
+
+def read_labels(backend: Backend, loss: Any, targets: Any) -> Labels | None:
+    readable = isinstance(loss, str) and loss != "mse" and backend.is_array(targets) and backend.is_concrete(targets)
+    return Labels(backend.to_numpy(targets)) if readable else None
 
 
 def _refuse_cut(backend: Backend, value: Any) -> None:
@@ -117,25 +127,24 @@ def _like_output(backend: Backend, name: str, output: Array, targets: Array) -> 
     return backend.cast(targets, backend.dtype(output))
 
 
-def _mse(backend: Backend, output: Array, targets: Array) -> tuple[Array, None]:
+def _mse(backend: Backend, output: Array, targets: Array, all_count: bool) -> tuple[Array, None]:
     error = output - _like_output(backend, "mse", output, targets)
     if arrays.is_complex(backend, error):
         return backend.xp.mean(backend.xp.real(error * backend.xp.conj(error))), None
     return backend.xp.mean(error * error), None
 
 
-def _binary_cross_entropy(backend: Backend, logits: Array, targets: Array) -> tuple[Array, int | None]:
+def _binary_cross_entropy(backend: Backend, logits: Array, targets: Array, all_count: bool) -> tuple[Array, int | None]:
     xp = backend.xp
     soft = _like_output(backend, "binary_cross_entropy", logits, targets)
     # `where` in place of `abs` and `maximum`, whose conventions at 0 would change the gradient there.
     positive = xp.greater_equal(logits, xp.zeros_like(logits))
     softplus = xp.where(positive, logits, 0.0) + xp.log1p(xp.exp(xp.where(positive, -logits, logits)))
-    if _all_count(backend, targets, PROBABILITIES):
-        return xp.mean(softplus - logits * soft), None
-    return _masked_mean(backend, softplus - logits * soft, targets, PROBABILITIES), PROBABILITIES
+    losses = softplus - logits * soft
+    return xp.mean(losses) if all_count else _masked_mean(backend, losses, targets, PROBABILITIES), PROBABILITIES
 
 
-def _cross_entropy(backend: Backend, logits: Array, targets: Array) -> tuple[Array, int | None]:
+def _cross_entropy(backend: Backend, logits: Array, targets: Array, all_count: bool) -> tuple[Array, int | None]:
     xp, shape, given = backend.xp, backend.shape(logits), backend.shape(targets)
     soft = arrays.is_inexact(backend, targets) and arrays.same_shape(given, shape)
     if not shape or not (soft or arrays.same_shape(given, shape[:-1]) or (len(shape), given) == (1, (1,))):
@@ -152,15 +161,8 @@ def _cross_entropy(backend: Backend, logits: Array, targets: Array) -> tuple[Arr
         )
         return -xp.mean(xp.sum(weights * xp.where(absent, 0.0, scores), axis=1)), None  # 0 * log 0 is 0.
     labels = xp.reshape(targets, (-1, 1))
-    indices = backend.cast(labels, "int32")
-    if _all_count(backend, labels, classes):
-        return -xp.mean(xp.take_along_axis(scores, indices, axis=1)), None
-    picked = xp.take_along_axis(scores, xp.clip(indices, 0, classes - 1), axis=1)
-    return _masked_mean(backend, -picked, labels, classes), classes
-
-
-def _all_count(backend: Backend, labels: Array, classes: int) -> bool:
-    return backend.is_concrete(labels) and not check_labels(backend.to_numpy(labels), classes)
+    picked = xp.take_along_axis(scores, xp.clip(backend.cast(labels, "int32"), 0, classes - 1), axis=1)
+    return -xp.mean(picked) if all_count else _masked_mean(backend, -picked, labels, classes), classes
 
 
 def _masked_mean(backend: Backend, losses: Array, labels: Array, classes: int) -> Array:
@@ -176,7 +178,7 @@ def _masked_mean(backend: Backend, losses: Array, labels: Array, classes: int) -
     return xp.sum(xp.where(kept, losses, zero) * weights) / count
 
 
-_NAMED: dict[str, Callable[[Backend, Array, Array], tuple[Array, int | None]]] = {
+_NAMED: dict[str, Callable[[Backend, Array, Array, bool], tuple[Array, int | None]]] = {
     "cross_entropy": _cross_entropy,
     "binary_cross_entropy": _binary_cross_entropy,
     "mse": _mse,

@@ -6,12 +6,12 @@ from typing import Any, Unpack
 
 import numpy as np
 
-from unigrad import arrays, memory
+from unigrad import arrays, host, memory
 from unigrad.arguments.selection import select_params
 from unigrad.call import Call, Options, public
-from unigrad.contract.backend import Array, Arrays, Gradients
+from unigrad.contract.backend import Array, Arrays, Backend, Gradients
 from unigrad.errors import ArgumentError, NotFiniteError
-from unigrad.samples.factors import Dense, Factored, Factors
+from unigrad.samples.factors import Factored
 from unigrad.samples.methods import Chunk, Samples
 
 
@@ -40,11 +40,7 @@ def per_sample_grad(
             "Select fewer with params=, pass fewer samples, or use per_sample_norm, clipped_grad, grad_gram "
             "or projected_grad, which never form it.",
         )
-        gradients = [
-            None if rows is None else backend.xp.reshape(rows, (samples.size, *backend.shape(x)))
-            for rows, x in zip(whole_gradients(samples), samples.variables, strict=True)
-        ]
-        result = call.deliver(call.filled(wanted, gradients, (samples.size,)))
+        result = call.deliver(call.filled(wanted, whole_gradients(samples), (samples.size,)))
         return call.finish(call.grads(wanted, result, samples.reached, 1, samples.method), samples.seen)
 
 
@@ -97,7 +93,7 @@ def clipped_grad(
             totals = [a if b is None else b if a is None else a + b for a, b in zip(totals, sums, strict=True)]
             pieces.append(own)
         norms = arrays.joined(backend, pieces) if pieces else no_norms(call, 0, samples.variables)
-        _require_finite(call, norms)
+        call.verify(_require_finite, norms)
         totals = [
             None if g is None else backend.cast(g, backend.dtype(x))
             for g, x in zip(totals, samples.variables, strict=True)
@@ -107,27 +103,24 @@ def clipped_grad(
 
 
 def whole_gradients(samples: Samples) -> Gradients:
-    """Each parameter's `(B * K, size)` matrix, or `None` if no sample reaches it."""
+    """Each parameter's `(B * K, *shape)` gradients, or `None` if no sample reaches it."""
     backend = samples.call.backend
     chunks = list(samples.map(_form_small))
     outputs = sum(map(math.prod, samples.shapes)) if samples.shapes else 1
+
+    def formed(piece: Any, size: int, variable: Array) -> Array:
+        shape = (size * outputs, *backend.shape(variable))
+        if piece is None:
+            return arrays.zeros(backend, shape, variable)
+        return backend.xp.reshape(piece.full(backend), shape) if isinstance(piece, Factored) else piece
+
     gradients: Gradients = []
-    for i, variable in enumerate(samples.variables):
-        if not chunks or not samples.reached[i]:
-            gradients.append(None)
-            continue
-        own = [factors[i] for _, factors in chunks]
-        if len(own) > 1 and (whole := Factored.joined(backend, own)):
-            gradients.append(whole.full(backend))  # Spares a second copy of a large result.
-            continue
-        width = arrays.size(backend, variable)
-        pieces = [
-            arrays.zeros(backend, (size * outputs, width), variable) if factors is None else factors.full(backend)
-            for (size, _), factors in zip(chunks, own, strict=True)
-        ]
-        gradients.append(arrays.joined(backend, pieces))
-        for _, factors in chunks:
-            factors[i] = None
+    for variable, reached in zip(samples.variables, samples.reached, strict=True):
+        pieces = [(own.pop(0), size) for size, own in chunks]
+        if len(pieces) > 1 and (whole := Factored.joined(backend, [piece for piece, _ in pieces])):
+            pieces = [(whole, samples.size)]  # Spares a second copy of a huge result.
+        whole_rows = [formed(piece, size, variable) for piece, size in pieces] if reached else []
+        gradients.append(arrays.joined(backend, whole_rows) if whole_rows else None)
     return gradients
 
 
@@ -138,12 +131,16 @@ def no_norms(call: Call, size: int, variables: Arrays) -> Array:
     return call.backend.from_numpy(np.zeros(size), "float64" if double else "float32", like)
 
 
-def _form_small(call: Call, chunk: Chunk) -> tuple[int, list[Factors | None]]:
-    """A huge result is left as factors, to be formed outside the compiled function in `memory.host_buffer`."""
-    formed: list[Factors | None] = []
-    for factors in chunk.factors:
-        small = isinstance(factors, Factored) and factors.samples * factors.layout.size * 4 < memory.HUGE
-        formed.append(Dense(factors.full(call.backend)) if factors and small else factors)
+def _form_small(call: Call, chunk: Chunk) -> tuple[int, list[Any]]:
+    """A huge result is left as factors, to be formed outside the compiled function in a `host.buffer`."""
+    backend, formed = call.backend, []
+    for factors, variable in zip(chunk.factors, chunk.variables, strict=True):
+        huge = isinstance(factors, Factored) and factors.samples * arrays.nbytes(backend, variable) >= host.HUGE
+        if factors is None or (huge and backend.fills_host_buffers):
+            formed.append(factors)
+        else:
+            matrix = factors.full(backend)
+            formed.append(backend.xp.reshape(matrix, (backend.shape(matrix)[0], *backend.shape(variable))))
     return chunk.size, formed
 
 
@@ -175,10 +172,8 @@ def _clip(call: Call, chunk: Chunk, max_norm: float) -> tuple[Gradients, Array]:
     return sums, xp.sqrt(squares)
 
 
-def _require_finite(call: Call, norms: Array) -> None:
-    if not call.backend.is_concrete(norms):
-        return
-    values = call.backend.to_numpy(norms)
+def _require_finite(backend: Backend, norms: Array) -> None:
+    values = backend.to_numpy(norms)
     if not np.isfinite(values).all():
         first = np.flatnonzero(~np.isfinite(values))[0]
         raise NotFiniteError(

@@ -4,9 +4,10 @@ import inspect
 from collections.abc import Callable
 from typing import Any
 
-from unigrad.call import Options
+from unigrad.call import Options, public
 from unigrad.errors import ArgumentTypeError
-from unigrad.staging import Prepared
+from unigrad.replay import Replay
+from unigrad.staging import Prepared, Trail, Watched
 
 _CALLS = [
     "input_grad",
@@ -28,11 +29,28 @@ class Step:
 
     def __init__(self, op: Callable[..., Any], model: Any, options: dict[str, Any]) -> None:
         self._op, self._prepared, self._options = op, Prepared(model), options
+        self._replay: Replay | None = None
 
     def __call__(self, inputs: Any, targets: Any = None, *, model: Any = None, **options: Any) -> Any:
-        prepared = self._prepared if model is None else self._prepared.with_model(model)
-        data = (inputs,) if targets is None else (inputs, targets)
-        return self._op(prepared, *data, **(self._options | options))
+        given = [inputs] if targets is None else [inputs, targets]
+        as_prepared = model is None and not options
+        if as_prepared and self._replay:
+            result = _replayed(self._replay, self._prepared, given)
+            if result is not NotImplemented:
+                return result
+        prepared, trail = self._prepared if model is None else self._prepared.with_model(model), Trail()
+        try:
+            result = self._op(Watched(prepared, trail), *given, **(self._options | options))
+            if as_prepared:
+                self._replay = Replay.of(trail, given, result) or self._replay
+        finally:
+            trail.call = None  # A cycle, which would keep the result's memory until the next collection.
+        return result
+
+
+@public
+def _replayed(replay: Replay, prepared: Prepared, given: list[Any]) -> Any:
+    return replay(prepared, given)
 
 
 def prepare(op: Callable[..., Any], model: Any, **options: Any) -> Step:

@@ -61,6 +61,7 @@ class Backend(ABC):
     framework: ModuleType
     xp: Any  # The array API subset in docs/architecture.md.
     immutable = False  # Whether parameters are values in a nest, with no identity, as in JAX.
+    fills_host_buffers = False  # Whether its kernels put huge results in a `host.buffer`, outside compiled code.
 
     # Arrays
 
@@ -244,7 +245,7 @@ class Backend(ABC):
         return self.xp.sum(matrix * matrix, axis=1)
 
     def outer_product(self, rows: Array, columns: Array) -> Array:
-        """`(N, T, R), (N, T, C) -> (N, R, C)`, summed over T. Often huge: see `memory.host_buffer`."""
+        """`(N, T, R), (N, T, C) -> (N, R, C)`, summed over T. Often huge: see `host.buffer`."""
         return self.xp.matmul(self.xp.matrix_transpose(rows), columns)
 
     def scatter_rows(self, indices: Array, rows: Array, size: int) -> Array:

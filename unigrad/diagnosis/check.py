@@ -82,7 +82,7 @@ class _Objective:
         targets = call.data.targets.nest(self._point.leaves)
 
         def loss(outputs: Arrays, values: Arrays, watch: Watch) -> tuple[Arrays, Arrays]:
-            return [losses.evaluate(backend, call.loss, outputs[0], targets)[0]], []
+            return [losses.evaluate(backend, call.loss, outputs[0], targets, False)[0]], []
 
         assert seen.value
         pullback = backend.vjp(loss, [backend.detach(seen.value.output)], [], graph=False)

@@ -37,6 +37,7 @@ class Split(NamedTuple):
 class Batch:
     def __init__(self, call: Call, first_index: int = 0) -> None:
         self.backend, self.point, self._first_index = call.backend, call.point, first_index
+        self._prepared = None if call.graph else call.prepared
         data, sizes, axes = call.data, {}, []
         for i, (leaf, axis) in enumerate(zip(data.leaves[: data.targets.stop], data.axes, strict=False)):
             if axis is None:
@@ -77,9 +78,20 @@ class Batch:
         if stop - start < self.size:
             own = [self.backend.part(leaves[i], axis, start, stop) for i, axis in zip(*self.split, strict=True)]
             leaves = nests.replaced(leaves, self.split.positions, own)
-        indices = np.arange(self._first_index + start, self._first_index + stop, dtype=np.int32)
-        like = like if self.backend.is_concrete(like) else None
-        return Point(leaves, self.point.arrays, self.backend.from_numpy(indices, "int32", like))
+        first = self._first_index
+        return Point(leaves, self.point.arrays, self._indices(first + start, first + stop, like))
+
+    def _indices(self, start: int, stop: int, like: Array) -> Array:
+        concrete = self.backend.is_concrete(like)
+        cache = self._prepared if concrete and stop - start == self.size else None
+        key = (start, stop, self.backend.device(like))
+        indices = cache.recall(key) if cache else None
+        if indices is None:
+            numbers = np.arange(start, stop, dtype=np.int32)
+            indices = self.backend.from_numpy(numbers, "int32", like if concrete else None)
+            if cache:
+                cache.remember(key, indices)
+        return indices
 
     def placeholder(self) -> Point:
         """For an empty batch, one sample of zeros, which shows the shapes of the results."""
