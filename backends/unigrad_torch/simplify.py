@@ -8,6 +8,10 @@ import torch
 aten = torch.ops.aten
 _RESHAPES = {aten.view.default, aten._unsafe_view.default, aten.unsqueeze.default, aten.squeeze.dim, aten.squeeze.dims}
 _VIEWS = {*_RESHAPES, aten.expand.default, aten.permute.default, aten.transpose.int, aten.t.default}
+_FRESH = {
+    *(aten.mm.default, aten.addmm.default, aten.add.Tensor),
+    *(aten.convolution.default, aten.convolution_backward.default, aten.max_pool2d_with_indices_backward.default),
+}
 # Tensor methods that take their operator's arguments, and are called in half the time.
 _METHODS = {
     *_VIEWS - {aten._unsafe_view.default},
@@ -20,13 +24,15 @@ _METHODS = {
 
 def simplify(graph: Any) -> None:
     # Which nodes share memory matters only to a write, or to a later look at strides.
-    if not any(_is_fragile(node) for node in graph.nodes):
-        for node in graph.nodes:
-            _shorten(node)
+    sturdy = not any(map(_is_fragile, graph.nodes))
     for node in graph.nodes:
         if node.target in (aten.detach.default, aten.alias.default):
             node.replace_all_uses_with(node.args[0])
+        elif sturdy:
+            _shorten(node)
     graph.eliminate_dead_code()
+    for node in graph.nodes if sturdy else ():
+        _reuse_memory(node)
     for node in graph.nodes:
         if node.target in _METHODS and isinstance(node.args[0], torch.fx.Node) and node.args[1:2] != (None,):
             node.op, node.target = "call_method", node.target.overloadpacket.__name__
@@ -52,6 +58,20 @@ def _shorten(node: Any) -> None:
         source = source.args[0]
     if source is not node.args[0]:
         node.target, node.args = aten.reshape.default, (source, list(node.meta["val"].shape))
+
+
+def _reuse_memory(node: Any) -> None:
+    """A ReLU writes over an operand that nothing else reads: on a CPU, fresh memory costs more than its arithmetic."""
+    if node.target not in (aten.relu.default, aten.threshold_backward.default):
+        return
+    source = node.args[0]
+    while len(source.users) == 1 and (_only_reshapes(source) or source.target is operator.getitem):
+        source = source.args[0]
+    if len(source.users) == 1 and source.target in _FRESH:
+        if node.target is aten.relu.default:
+            node.target = aten.relu_.default
+        elif node.meta["val"].stride() == node.args[0].meta["val"].stride():
+            node.target, node.kwargs = aten.threshold_backward.grad_input, {"grad_input": node.args[0]}
 
 
 def _alike(node: Any, source: Any) -> bool:

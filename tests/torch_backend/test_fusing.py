@@ -1,0 +1,52 @@
+"""`torch.compile` is used only where it works and wins."""
+
+import pytest
+import torch
+
+import unigrad as ug
+from unigrad_torch import fusing
+
+
+@pytest.fixture
+def step(monkeypatch):
+    monkeypatch.setattr(fusing, "SECONDS_BEFORE_COMPILING", 0)
+    return ug.prepare(ug.input_grad, torch.sin)
+
+
+def check(step):
+    for x in torch.randn(3, 4):
+        torch.testing.assert_close(step(x), x.cos())
+
+
+def test_a_compiler_that_fails_is_done_without(step, monkeypatch):
+    def missing(*args, **kwargs):
+        raise RuntimeError("no C++ compiler")
+
+    monkeypatch.setattr(torch, "compile", missing)
+    check(step)
+
+
+@pytest.mark.parametrize(("scale", "seconds", "used"), [(1, 0.5, True), (1, 2, False), (1.1, 0.5, False)])
+def test_only_a_right_and_faster_form_is_kept(step, monkeypatch, scale, seconds, used):
+    calls, times = [], iter([seconds, 1])
+
+    def compiled(x):
+        calls.append(x)
+        return [scale * x.cos()]
+
+    monkeypatch.setattr(torch, "compile", lambda *args, **kwargs: compiled)
+    monkeypatch.setattr(fusing, "_best_time", lambda run, tensors: next(times))
+    check(step)
+    assert len(calls) == (3 if used else 1)
+
+
+@pytest.mark.slow
+def test_the_real_compiler_takes_a_trace(monkeypatch):
+    times = iter([0.5, 1])
+    monkeypatch.setattr(fusing, "SECONDS_BEFORE_COMPILING", 0)
+    monkeypatch.setattr(fusing, "_best_time", lambda run, tensors: next(times))
+    model = torch.nn.Sequential(torch.nn.Linear(4, 4), torch.nn.ReLU(), torch.nn.Linear(4, 2))
+    step = ug.prepare(ug.per_sample_grad, model)
+    for x in torch.randn(3, 5, 4):
+        torch.testing.assert_close(step(x).flatten(), ug.per_sample_grad(model, x, method="loop").flatten())
+    assert next(times, None) is None
