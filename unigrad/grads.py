@@ -10,11 +10,12 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
+from unigrad import registry
 from unigrad.errors import ArgumentError, no_match
 
 if TYPE_CHECKING:
     from unigrad.arguments.models import Models
-    from unigrad.contract.backend import Array
+    from unigrad.contract.backend import Array, Backend
 
 
 class Value(NamedTuple):
@@ -32,6 +33,28 @@ class Source:
     leading: int = 0  # Axes before the parameter's own.
     unused: tuple[str, ...] = field(default=(), compare=False)
     method: str | None = field(default=None, compare=False)
+
+    def __deepcopy__(self, memo: Any) -> Source:
+        return self
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Source, (_WithoutModel(self.models.backend.name), self.leading, self.unused, self.method)
+
+
+class _WithoutModel:
+    """Stands for the model in a result that was pickled."""
+
+    def __init__(self, name: str) -> None:
+        self._name = name
+
+    @property
+    def backend(self) -> Backend:
+        return registry.get(self._name)
+
+    def store(self, *arguments: Any) -> Any:
+        raise ArgumentError(".tree() and .store() need the model, but this result was pickled without it.")
+
+    gradient_tree = store
 
 
 class _Builder(NamedTuple):

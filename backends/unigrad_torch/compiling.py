@@ -18,6 +18,9 @@ _tracing: ContextVar[bool] = ContextVar("tracing", default=False)
 _EXPORTS = (torch.Tensor.numpy, torch.Tensor.tolist, torch.Tensor.__array__, torch.Tensor.__dlpack__)
 
 
+is_tracing = _tracing.get
+
+
 def is_concrete(array: Any) -> bool:
     return not (_tracing.get() or private.transforms_active() or array.is_meta)
 

@@ -98,3 +98,35 @@ def test_torch_is_as_it_was_after_a_failure():
     with pytest.raises(ZeroDivisionError):
         ug.input_grad(lambda x: 1 / 0, torch.ones(1))
     assert (torch.group_norm, torch.utils.checkpoint.CheckpointFunction.apply) == before
+
+
+class Clamps(nn.Linear):
+    def forward(self, x):
+        self.weight.data.clamp_(max=1)
+        return super().forward(x)
+
+
+class Replaces(nn.Linear):
+    def forward(self, x):
+        self.weight.data = self.weight.clamp(max=1)
+        return super().forward(x)
+
+
+class Constrains(nn.Linear):
+    @torch.no_grad()
+    def constrain(self):
+        self.weight.clamp_(max=1)
+
+    def forward(self, x):
+        self.constrain()
+        return super().forward(x)
+
+
+@pytest.mark.parametrize("kind", [Clamps, Replaces, Constrains])
+def test_a_weight_that_forward_writes_to_is_put_back(kind):
+    model, x = kind(1, 1, bias=False), torch.tensor([[2.0], [3.0]])
+    nn.init.constant_(model.weight, 5)
+    step = ug.prepare(ug.input_grad, model)
+    assert step(x).tolist() == step(x).tolist() == step(x).tolist() == [[1], [1]]
+    assert ug.per_sample_grad(model, x, loss=torch.square).flatten().tolist() == [[8], [18]]
+    assert model.weight.item() == 5

@@ -1,5 +1,6 @@
 """Which backend a call belongs to."""
 
+import inspect
 from typing import Any
 
 from unigrad import nests, registry
@@ -19,13 +20,27 @@ def choose_backend(named: str | None, model: Any, *data: Any) -> Backend:
         raise ArgumentTypeError(
             f"One call uses one framework, but {found}. Pass arrays of the model's framework, or NumPy arrays."
         )
-    candidates = list(claims) or registry.imported()
+    candidates = list(claims) or _mentioned(getattr(model, "fn", model)) or registry.imported()
     if len(candidates) != 1:
         raise ArgumentError(
             "A call needs a framework, but the model is a plain function and no array names one. "
             f"Pass backend= (one of {', '.join(map(repr, registry.plugins()))}), or native arrays."
         )
     return registry.get(candidates[0])
+
+
+def _mentioned(function: Any) -> list[str]:
+    """The backends of the models, arrays and modules that a plain function refers to."""
+    if not inspect.isfunction(function):
+        return []
+    try:
+        scope = inspect.getclosurevars(function)
+    except ValueError:  # It closes over a name that has no value yet.
+        return []
+    values = [*scope.nonlocals.values(), *scope.globals.values()]
+    packages = {value.__name__.partition(".")[0] for value in values if inspect.ismodule(value)}
+    names = {name for name, plugin in registry.plugins().items() if packages.intersection(plugin.packages)}
+    return list(names | set(filter(None, map(registry.owner, values))))
 
 
 def _owners(nest: Any) -> list[str]:

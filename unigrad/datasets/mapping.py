@@ -59,5 +59,5 @@ def _require(extra: str) -> None:
     for package in ("zarr", "filelock", "google_crc32c", *(["ray"] if extra == "ray" else [])):
         if importlib.util.find_spec(package) is None:
             raise MissingFrameworkError(
-                f"map_dataset needs {package} here, which is not installed. Run: pip install 'unigrad[{extra}]'"
+                f"map_dataset needs {package}, which is not installed. Run in the checkout: pip install '.[{extra}]'"
             )
