@@ -5,7 +5,7 @@ from typing import Any
 import jax
 
 from unigrad.contract.backend import Array, Arrays, Stage
-from unigrad_jax import closures
+from unigrad_jax import closures, fusions
 
 
 class Compiled:
@@ -29,11 +29,14 @@ class Compiled:
     def _jit(self) -> Any:
         def prepared(arrays: Arrays, values: Arrays) -> Arrays:
             variables = self._variables
-            with closures.substituting(variables, values) as substitution:
+            with (
+                closures.holding(fusions.compiled_safely, True),
+                closures.substituting(variables, values) as substitution,
+            ):
                 results = substitution.operands(self._fn(arrays, values))
             self._doubtful = [
                 i for i in substitution.used if self._first_found.setdefault(i, variables[i]) is variables[i]
             ]
             return results
 
-        return jax.jit(prepared)
+        return jax.jit(prepared, compiler_options=fusions.SAFE_OPTIONS)

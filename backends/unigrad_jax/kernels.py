@@ -13,7 +13,7 @@ from jax import lax
 from unigrad import host
 from unigrad.contract.backend import Array
 from unigrad.contract.taps import Window
-from unigrad_jax import private
+from unigrad_jax import fusions, private
 from unigrad_jax.sharding import gathering
 
 
@@ -47,7 +47,7 @@ def reshape(array: Array, shape: tuple[int, ...], /, **options: Any) -> Array:
 def outer_product(rows: Array, columns: Array) -> Array:
     shape = (rows.shape[0], rows.shape[2], columns.shape[2])
     if not _fills_on_host(shape, rows, columns):
-        return _outer_product(rows, columns)
+        return fusions.unfused(_outer_product(rows, columns))
     return _adopt(host.outer_product(np.asarray(rows), np.asarray(columns)), rows)
 
 

@@ -13,6 +13,7 @@ from unigrad_tensorflow import graphs, private
 
 _CALLS_BEFORE_XLA = 2  # A step that is called once or twice would never earn back the compilation.
 _TRIALS = 3
+_TOLERANCE, _ROUNDING = 1e-3, 1e-5
 # XLA draws other numbers, drops checks, and a trial run must have no effects.
 _NOT_FOR_XLA = re.compile(
     f"{graphs.WRITES.pattern}|{graphs.PYTHON.pattern}|.*(Random|Normal|Multinomial|Rng|Print).*|Assert|CheckNumerics.*"
@@ -77,7 +78,8 @@ class Compiled:
             return None
         try:
             xla = graphs.trace(self._graph, *self._specs, jit_compile=True)
-            private.call(xla, arguments)
+            if not all(map(_agree, private.call(xla, arguments), private.call(self._graph, arguments))):
+                return None
             plain = _best_time(self._graph, arguments, math.inf)
             return xla if _best_time(xla, arguments, 2 * plain) < plain else None
         except (
@@ -85,6 +87,14 @@ class Compiled:
             ValueError,
         ):  # XLA lacks an operation, or the variables are on several devices.
             return None
+
+
+def _agree(found: Any, expected: Any) -> bool:
+    """XLA's fusions on a CPU get some graphs wrong. An array of rounding errors agrees with any other."""
+    if not (expected.dtype.is_floating or expected.dtype.is_complex):
+        return bool(tf.reduce_all(found == expected))
+    error, size = (tf.norm(tf.cast(tf.abs(x), tf.float64)) for x in (found - expected, expected))
+    return bool(error <= _TOLERANCE * size + _ROUNDING)
 
 
 def _best_time(function: Any, arguments: Arrays, hopeless: float) -> float:

@@ -1,6 +1,7 @@
 """Tracing and vectorising, kept from the cases in which a graph does not do what the Python did."""
 
 import logging
+import math
 import re
 import sys
 import threading
@@ -62,6 +63,18 @@ def inlining() -> Iterator[None]:
             raise Defeated("the model changes a variable while it runs on one sample")
     finally:
         _thread.graph = before
+
+
+def is_foreign() -> bool:
+    """Whether the graph being traced is the user's own."""
+    return not tf.executing_eagerly() and tf.compat.v1.get_default_graph() is not getattr(_thread, "graph", None)
+
+
+def unfused(product: Any) -> Any:
+    """XLA on a CPU computes garbage where it fuses a broadcast, a matrix product and a sum. This ends the fusion."""
+    if tf.executing_eagerly() or not product.dtype.is_floating:
+        return product
+    return tf.where(tf.math.is_nan(product), tf.constant(math.nan, product.dtype), product)
 
 
 def vectorise(fn: Callable[[Arrays], Arrays], batch: Arrays) -> Arrays:

@@ -7,12 +7,14 @@ import tensorflow as tf
 
 from unigrad.contract.backend import Array
 from unigrad.contract.taps import Window
+from unigrad_tensorflow import graphs
 
 
 def outer_product(rows: Array, columns: Array) -> Array:
     if rows.shape[1] == 1:
         return tf.reshape(rows, (-1, rows.shape[2], 1)) * columns
-    return tf.matmul(rows, columns, transpose_a=True)
+    product = tf.matmul(rows, columns, transpose_a=True)
+    return graphs.unfused(product) if graphs.is_foreign() else product  # A step checks XLA's values itself.
 
 
 def scatter_rows(indices: Array, rows: Array, size: int) -> Array:

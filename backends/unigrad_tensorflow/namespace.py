@@ -80,7 +80,7 @@ def clip(x: Array, min: Any = None, max: Any = None) -> Array:
 def matmul(x1: Array, x2: Array) -> Array:
     if len(x2.shape) == 1:
         return tf.tensordot(x1, x2, 1)
-    return tf.matmul(x1[None], x2)[..., 0, :] if len(x1.shape) == 1 else tf.matmul(x1, x2)
+    return tf.matmul(x1[None], x2)[..., 0, :] if len(x1.shape) == 1 else unfused(tf.matmul(x1, x2))
 
 
 def asarray(obj: Any, dtype: Any = None, device: str | None = None) -> Array:

@@ -1,0 +1,30 @@
+"""A mean over positions makes a cotangent a broadcast, whose products XLA on a CPU fuses wrongly at real sizes."""
+
+import numpy as np
+import pytest
+
+import unigrad as ug
+from tests.benchmarks.workload import native
+
+COMPILERS = {"jax": lambda jax, f: jax.jit(f), "tensorflow": lambda tf, f: tf.function(f, jit_compile=True)}
+
+
+@pytest.mark.parametrize("backend", COMPILERS)
+@pytest.mark.parametrize(("length", "width"), [(32, 256), (128, 64)])  # Kept as factors, and formed.
+@pytest.mark.parametrize("route", ["prepared", "inside"])
+def test_norms_before_a_mean(backend, length, width, route):
+    random, array = np.random.default_rng(0), native(backend).array
+    x, w = (random.normal(size=shape).astype(np.float32) for shape in [(32, length, 4 * width), (4 * width, width)])
+
+    def forward(w, x):
+        xp = ug.namespace(x)
+        return xp.sin(xp.mean(xp.matmul(x, w), axis=1))
+
+    model = ug.Functional(forward, array(w))
+    if route == "prepared":
+        step = ug.prepare(ug.per_sample_norm, model)
+    else:
+        step = COMPILERS[backend](ug.load(backend), lambda x: ug.per_sample_norm(model, x))
+    expected = np.linalg.norm(x.mean(1), axis=1) * np.linalg.norm(np.cos(x.mean(1) @ w), axis=1)
+    for _ in range(4):  # TensorFlow takes up XLA on the third call.
+        np.testing.assert_allclose(step(array(x)), expected, rtol=1e-4)
