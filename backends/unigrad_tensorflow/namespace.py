@@ -6,6 +6,8 @@ from typing import Any
 
 import tensorflow as tf
 
+from unigrad_tensorflow.graphs import unfused
+
 Array = Any
 Axis = int | tuple[int, ...] | None
 
