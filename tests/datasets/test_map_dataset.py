@@ -158,5 +158,5 @@ def test_bad_arguments(changes, message, tmp_path):
 @pytest.mark.parametrize(("package", "engine", "extra"), [("zarr", "local", "dataset"), ("ray", "ray", "ray")])
 def test_a_missing_extra_is_named(package, engine, extra, tmp_path, monkeypatch):
     monkeypatch.setitem(sys.modules, package, None)
-    with pytest.raises(ImportError, match=rf"pip install 'unigrad\[{extra}\]'"):
+    with pytest.raises(ImportError, match=rf"pip install '\.\[{extra}\]'"):
         ug.map_dataset(ug.per_sample_norm, traced_classifier(), batches(), out=tmp_path, engine=engine, loss=LOSS)
