@@ -12,7 +12,7 @@ from typing import Any, NamedTuple, ParamSpec, TypedDict
 import numpy as np
 
 from unigrad import arrays, nests, registry
-from unigrad.arguments import losses
+from unigrad.arguments import losses, masks
 from unigrad.arguments.dispatch import choose_backend
 from unigrad.arguments.inputs import Data
 from unigrad.arguments.layers import LayerCapture
@@ -22,26 +22,32 @@ from unigrad.contract.backend import Array, Arrays, Backend, Gradients
 from unigrad.contract.module import LayerHook, Run
 from unigrad.errors import ArgumentTypeError, UnigradError, check_choice, disconnected
 from unigrad.grads import Grads, Source, Value
-from unigrad.staging import Point, Prepared, Trail, Watched
+from unigrad.point import Point
+from unigrad.prepared.cache import Prepared, Trail, Watched
 
 P = ParamSpec("P")
 
 _inside_call: ContextVar[bool] = ContextVar("inside_call", default=False)
-
-
 is_nested = _inside_call.get
 
+PUBLIC: list[Callable[..., Any]] = []  # The calls that `prepare` takes.
 
-def public(op: Callable[P, Any]) -> Callable[P, Any]:
+
+def shielded(op: Callable[P, Any]) -> Callable[P, Any]:
     """Keeps a compiler that reads Python code, as `torch.compile` does, out of a call."""
 
     @functools.wraps(op)
     def call(*args: P.args, **kwargs: P.kwargs) -> Any:
-        shielded = op
+        wrapped = op
         for shield in registry.shields():
-            shielded = shield(shielded)
-        return shielded(*args, **kwargs)
+            wrapped = shield(wrapped)
+        return wrapped(*args, **kwargs)
 
+    return call
+
+
+def public(op: Callable[P, Any]) -> Callable[P, Any]:
+    PUBLIC.append(call := shielded(op))
     return call
 
 
@@ -123,12 +129,13 @@ class Call:
             if unbuilt:
                 self._build()
             self.models.check_flags(self.training, self.update_state)
-            self._guarded, self._guards = False, stack.enter_context(ExitStack())
+            self._guarded, self._ended, self._guards = False, False, stack.enter_context(ExitStack())
             self._stack = stack.pop_all()
         return self
 
     def __exit__(self, kind: Any, error: BaseException | None, traceback: Any) -> None:
         self._stack.close()
+        self._guarded, self._ended = False, True
         native = isinstance(error, Exception) and not isinstance(error, UnigradError)
         if native and (translated := self.backend.translate(error)):  # type: ignore[arg-type]
             raise translated from error
@@ -152,6 +159,7 @@ class Call:
     def _convert(self) -> None:
         data = self.data
         self.trail.plain &= not any(isinstance(leaf, np.ndarray | np.generic) for leaf in data.leaves)
+        self.trail.plain &= data.masks.start == data.masks.stop
         data.convert(self.graph)
         self._labels = losses.read_labels(self.backend, self.loss, data.targets.nest(data.leaves))
         self.all_count = self._labels is not None and self._labels.all_count
@@ -186,12 +194,17 @@ class Call:
 
         def run(point: Point) -> Any:
             self.guard()
-            return fn(self, point, *static)
+            try:
+                return fn(self, point, *static)
+            finally:
+                if self._ended:  # A compiler has traced it again, for a later call.
+                    self._guarded = False
+                    self._guards.close()
 
         if not self.prepared or self.graph:
             return run(point)
         data = self.data
-        key = (fn, static, data.inputs, data.targets, data.vector, tuple(data.axes), self.all_count)
+        key = (fn, static, data.inputs, data.targets, data.masks, data.vector, tuple(data.axes), self.all_count)
         return self.prepared.run(
             (*key, self.output, self.training, self.update_state, self.with_value),
             self._given_loss,
@@ -222,7 +235,10 @@ class Call:
 
     def _run(self, point: Point, on_layer: LayerHook | None) -> tuple[Any, dict[int, Array]]:
         capture = None if self.output is None else LayerCapture(self.models, [self.output])
-        args, kwargs = self.data.arguments(self._protected(point.leaves[: self.data.inputs.stop]))
+        inputs = self._protected(point.leaves[: self.data.inputs.stop])
+        if self.data.masks.stop > self.data.masks.start:
+            masks.attach(self.backend, inputs, self.data.masks.nest(point.leaves))
+        args, kwargs = self.data.arguments(inputs)
         hook = capture or on_layer
         # A model in a `Functional` can be chosen like a layer.
         run = Run(self.training, point.sample, hook, self.update_state, isinstance(hook, LayerCapture))

@@ -10,7 +10,7 @@ from unigrad.arguments.selection import Wanted
 from unigrad.call import Call, Seen
 from unigrad.contract.backend import Arrays, Gradients, Pullback, Watch
 from unigrad.errors import disconnected
-from unigrad.staging import Point
+from unigrad.point import Point
 
 Pass = Callable[[Point], tuple[Arrays, Seen]]
 

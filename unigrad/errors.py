@@ -1,7 +1,10 @@
 """The errors. Each gives the rule, the value received and the fix."""
 
 import difflib
+import logging
 from collections.abc import Iterable
+
+log = logging.getLogger("unigrad")  # At DEBUG level it tells why a fast path was given up.
 
 
 class UnigradError(Exception):

@@ -62,7 +62,8 @@ class _Builder(NamedTuple):
     source: Source
 
     def unflatten(self, children: list[Array]) -> Grads:
-        return Grads(zip(self.names, children, strict=True), self.source)
+        grads = Grads(zip(self.names, children, strict=False), self.source, *children[len(self.names) :])
+        return self.source.models.backend.wrap_grads(grads)
 
 
 class _Missing(ArgumentError, KeyError):
@@ -122,7 +123,7 @@ class Grads(Mapping[str, Any]):
         def convert(array: Array) -> np.ndarray | None:
             return array if array is None or isinstance(array, np.ndarray) else to_numpy(array)
 
-        return Grads(((name, convert(g)) for name, g in self.items()), self.source, convert(self.sample_norms))
+        return Grads(((name, convert(g)) for name, g in self.items()), self.source, convert(self._norms_at_hand))
 
     def tree(self) -> Any:
         """For an optimiser: on JAX the parameters' own nest, elsewhere `(gradient, parameter)` pairs."""
@@ -140,7 +141,8 @@ class Grads(Mapping[str, Any]):
 
     def open_nest(self) -> tuple[tuple[str, ...], list[Array], _Builder]:
         """For `unigrad.nests`: a nested call's result may be part of a model's output."""
-        return tuple(self), list(self.values()), _Builder(tuple(self), self.source)
+        norms = {} if self._norms_at_hand is None else {"sample_norms": self._norms_at_hand}
+        return (*self, *norms), [*self.values(), *norms.values()], _Builder(tuple(self), self.source)
 
     def __repr__(self) -> str:
         from rich.console import Console  # Slow to import, and seldom needed.
@@ -163,6 +165,11 @@ class Grads(Mapping[str, Any]):
         text = io.StringIO()
         Console(file=text, width=1000, markup=False, emoji=False, color_system=None, force_jupyter=False).print(table)
         return "\n".join(line.rstrip() for line in text.getvalue().splitlines())
+
+    @property
+    def _norms_at_hand(self) -> Array | None:
+        """A backend's subclass may raise from `sample_norms`, where its framework has dropped them."""
+        return self.sample_norms
 
     @property
     def _on_host(self) -> bool:

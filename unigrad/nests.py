@@ -98,10 +98,10 @@ def flatten(
 
 
 def _open(value: Any, backend: Backend | None) -> tuple[Sequence[Any], list[Any], Any] | None:
-    if backend and (container := backend.open_nest(value)):
-        return container
     if hasattr(value, "open_nest"):
         return value.open_nest()
+    if backend and (container := backend.open_nest(value)):
+        return container
     if isinstance(value, Mapping):
         return tuple(value), list(value.values()), _Record(type(value), tuple(value))
     if dataclasses.is_dataclass(value) and not isinstance(value, type) and not callable(value):

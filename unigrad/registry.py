@@ -26,7 +26,7 @@ class Plugin:
     install: str  # The command that installs the framework.
     # Model libraries that run on any backend, as top-level module -> the module that adapts it. That one has
     # `active_backend() -> str`, `adapt(value, backend) -> Module | None` and `adapt_loss(loss) -> Callable | None`,
-    # and `reduce` as in `Backend`.
+    # `reduce` as in `Backend`, and if it hides masks on arrays, `get_mask(array)` and `set_mask(array, mask)`.
     guests: Mapping[str, str] = field(default_factory=dict)
     # Wraps a public call, if a compiler that reads Python code is running, so that the compiler leaves it alone.
     shield: Callable[[Any], Any] | None = None
@@ -86,13 +86,18 @@ def owner(value: Any) -> str | None:
     return guest.active_backend() if guest else _owner_of_type(value.__class__)
 
 
+@functools.cache
+def guest_packages() -> list[str]:
+    return [package for plugin in plugins().values() for package in plugin.guests]
+
+
 def guest_of(value: Any) -> ModuleType | None:
-    return _guest_of_packages(_packages(value.__class__))
+    return guest_of_packages(_packages(value.__class__))
 
 
 def guest_of_function(function: object) -> ModuleType | None:
     package = (getattr(function, "__module__", None) or "").partition(".")[0]
-    return guest_of(function) or _guest_of_packages((package,))
+    return guest_of(function) or guest_of_packages((package,))
 
 
 @functools.lru_cache(maxsize=512)
@@ -107,7 +112,7 @@ def _owner_of_type(kind: type) -> str | None:
 
 
 @functools.lru_cache(maxsize=512)
-def _guest_of_packages(packages: tuple[str, ...]) -> ModuleType | None:
+def guest_of_packages(packages: tuple[str, ...]) -> ModuleType | None:
     for plugin in plugins().values():
         for package, adapter in plugin.guests.items():
             if package in packages:

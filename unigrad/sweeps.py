@@ -10,8 +10,7 @@ from unigrad import arrays, memory
 from unigrad.call import Seen
 from unigrad.contract.backend import Array, Arrays, Backend, Gradients, Pullback
 from unigrad.derivatives import Function, Pushforward
-from unigrad.errors import UnigradError, UnsupportedError
-from unigrad.staging import log
+from unigrad.errors import UnigradError, UnsupportedError, log
 
 # A chunk's basis vectors and results hold about this many numbers. Its activations, unknown here, scale with it.
 _CHUNK_ELEMENTS = 1 << 22

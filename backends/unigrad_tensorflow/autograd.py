@@ -48,6 +48,4 @@ class TapePullback(Pullback):
 def _stand_in(tape: Any, array: Any) -> Any:
     stand_in = tf.identity(array)
     tape.watch(stand_in)
-    if hasattr(array, "_keras_mask"):
-        stand_in._keras_mask = array._keras_mask
     return stand_in

@@ -45,7 +45,7 @@ class TensorFlowBackend(Backend):
         return namespace.asarray(values, device=None if like is None else like.device)
 
     def to_numpy(self, array: Array) -> np.ndarray:
-        return np.asarray((tf.cast(array, tf.float32) if array.dtype == tf.bfloat16 else array).numpy())
+        return namespace.to_numpy(array)
 
     def is_concrete(self, array: Array) -> bool:
         return tf.executing_eagerly() and not tf.is_symbolic_tensor(array)
@@ -99,8 +99,8 @@ class TensorFlowBackend(Backend):
     ) -> Pullback:
         return TapePullback(fn, primals, variables)
 
-    def prefers_loop(self, batch_size: int) -> bool:
-        return tf.executing_eagerly() and batch_size < graphs.ROWS_WORTH_A_TRACE
+    def prefers_loop(self, samples: int) -> bool:
+        return tf.executing_eagerly() and samples < graphs.ROWS_WORTH_A_TRACE
 
     def vmap(self, fn: Callable[[Arrays], Arrays], batch: Arrays) -> Arrays:
         return graphs.vectorise(fn, batch)

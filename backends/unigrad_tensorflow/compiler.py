@@ -1,31 +1,23 @@
 """`ug.prepare`: a graph, and XLA where that proves faster."""
 
-import math
+import functools
 import re
-import time
 from typing import Any
 
 import tensorflow as tf
 
 from unigrad.contract.backend import Arrays, Stage
 from unigrad.errors import Defeated
-from unigrad_tensorflow import graphs, private
+from unigrad.prepared import contest
+from unigrad_tensorflow import graphs, namespace, private
 
 _CALLS_BEFORE_XLA = 2  # A step that is called once or twice would never earn back the compilation.
-_TRIALS = 3
-_TOLERANCE, _ROUNDING = 1e-3, 1e-5
 # XLA draws other numbers, drops checks, and a trial run must have no effects.
 _NOT_FOR_XLA = re.compile(
     f"{graphs.WRITES.pattern}|{graphs.PYTHON.pattern}|.*(Random|Normal|Multinomial|Rng|Print).*|Assert|CheckNumerics.*"
 )
 # An index out of range is an error in these, but XLA clamps it.
-_LOOKUPS = (
-    "GatherV2",
-    "ResourceGather",
-    "SparseSoftmaxCrossEntropyWithLogits",
-    "GatherNd",
-    "ResourceGatherNd",
-)
+_LOOKUPS = ("GatherV2", "ResourceGather", "SparseSoftmaxCrossEntropyWithLogits", "GatherNd", "ResourceGatherNd")
 
 
 class Compiled:
@@ -50,14 +42,13 @@ class Compiled:
             raise Defeated("the model also reads a parameter through a closure, where a graph would freeze it")
         self._xla: Any = None
         self._calls = 0
-        self._fn = fn
 
     def _arguments(self, arrays: Arrays, variables: Arrays) -> Arrays:
         return [*map(tf.convert_to_tensor, arrays), *(variables[position] for position in self._passed)]
 
     def __call__(self, arrays: Arrays, variables: Arrays) -> Arrays:
         if any(variables[position] is not variable for position, variable in self._captured):
-            return self._fn(arrays, variables)  # The graph holds other variables than these.
+            raise Defeated("the graph holds other variables than these")
         arguments = self._arguments(arrays, variables)
         if tf.executing_eagerly() and not private.recording():
             self._calls += 1
@@ -78,35 +69,16 @@ class Compiled:
             return None
         try:
             xla = graphs.trace(self._graph, *self._specs, jit_compile=True)
-            if not all(map(_agree, private.call(xla, arguments), private.call(self._graph, arguments))):
-                return None
-            plain = _best_time(self._graph, arguments, math.inf)
-            return xla if _best_time(xla, arguments, 2 * plain) < plain else None
-        except (
-            tf.errors.OpError,
-            ValueError,
-        ):  # XLA lacks an operation, or the variables are on several devices.
+            rival, incumbent = (functools.partial(_finished, function, arguments) for function in (xla, self._graph))
+            return xla if contest.wins(rival, incumbent, namespace.to_numpy) else None
+        except (tf.errors.OpError, ValueError):  # XLA lacks an operation, or the variables are on several devices.
             return None
 
 
-def _agree(found: Any, expected: Any) -> bool:
-    """XLA's fusions on a CPU get some graphs wrong. An array of rounding errors agrees with any other."""
-    if not (expected.dtype.is_floating or expected.dtype.is_complex):
-        return bool(tf.reduce_all(found == expected))
-    error, size = (tf.norm(tf.cast(tf.abs(x), tf.float64)) for x in (found - expected, expected))
-    return bool(error <= _TOLERANCE * size + _ROUNDING)
-
-
-def _best_time(function: Any, arguments: Arrays, hopeless: float) -> float:
-    best = math.inf
-    for _ in range(_TRIALS):
-        start = time.perf_counter()
-        private.call(function, arguments)
-        tf.test.experimental.sync_devices()
-        best = min(best, time.perf_counter() - start)
-        if best > hopeless:
-            break
-    return best
+def _finished(function: Any, arguments: Arrays) -> Arrays:
+    results = private.call(function, arguments)
+    tf.test.experimental.sync_devices()
+    return results
 
 
 def _indices_in_range(outputs: Arrays) -> Arrays:

@@ -34,6 +34,10 @@ class NestableGrads(Grads):
         return nestable
 
     @property
+    def _norms_at_hand(self) -> Any:
+        return self._sample_norms
+
+    @property
     def sample_norms(self) -> Any:  # type: ignore[override]
         if self._had_norms and self._sample_norms is None:
             raise UnsupportedError(

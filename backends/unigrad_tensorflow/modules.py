@@ -7,7 +7,7 @@ import inspect
 import sys
 import threading
 import weakref
-from collections.abc import Hashable, Iterator, Mapping
+from collections.abc import Collection, Hashable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, nullcontext
 from typing import Any
 
@@ -29,6 +29,7 @@ class TensorFlowModule(Module):
         self._layers: dict[str, Any] = {"": model}
         self._variables: list[int] = []  # The positions of the slots that no guest looks after.
         self._guests: list[tuple[str, int, Module]] = []  # Keras layers, each with its name and first slot.
+        self._holders: list[tuple[Any, Collection[Any]]] = []
         self._add_members(model, "", (id(model),))
         self.unbuilt = any(guest.unbuilt for _, _, guest in self._guests) or self._may_be_lazy()
 
@@ -39,7 +40,7 @@ class TensorFlowModule(Module):
         )
 
     def _add_members(self, holder: Any, prefix: str, above: tuple[int, ...]) -> None:
-        keras = sys.modules.get("keras")
+        keras, keys = sys.modules.get("keras"), []
         for key, value in _members(holder):
             name = f"{prefix}{key}"
             if isinstance(value, tf.Variable):
@@ -51,6 +52,10 @@ class TensorFlowModule(Module):
                 if isinstance(value, tf.Module):
                     self._layers[name] = value
                 self._add_members(value, f"{name}.", (*above, id(value)))
+            else:
+                continue
+            keys.append(key)
+        self._holders.append((vars(holder) if isinstance(holder, tf.Module) else holder, keys))
 
     def _add_guest(self, name: str, value: Any) -> None:
         from unigrad_tensorflow.keras.module import KerasModule
@@ -78,6 +83,9 @@ class TensorFlowModule(Module):
 
     def modes(self) -> Hashable:
         return tuple(guest.modes() for _, _, guest in self._guests)
+
+    def holders(self) -> list[tuple[Any, Collection[Any]]]:
+        return self._holders + [holder for _, _, guest in self._guests for holder in guest.holders()]
 
     @contextmanager
     def running(self, arrays: list[Array], run: Run) -> Iterator[Running]:

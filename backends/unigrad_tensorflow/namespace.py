@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from typing import Any
 
+import numpy as np
 import tensorflow as tf
 
 from unigrad_tensorflow.graphs import unfused
@@ -21,6 +22,10 @@ matrix_transpose = tf.linalg.matrix_transpose
 
 def on_device(device: str | None) -> Any:
     return tf.device(device) if device else nullcontext()
+
+
+def to_numpy(array: Array) -> np.ndarray:
+    return np.asarray((tf.cast(array, tf.float32) if array.dtype == tf.bfloat16 else array).numpy())
 
 
 def _alike(a: Any, b: Any) -> tuple[Any, Any]:

@@ -15,7 +15,7 @@ from unigrad.contract.taps import Tap
 from unigrad_torch import compiling, kernels, private
 from unigrad_torch.autograd import FuncPullback, GraphPullback
 from unigrad_torch.modules import TorchModule
-from unigrad_torch.namespace import xp
+from unigrad_torch.namespace import to_numpy, xp
 from unigrad_torch.tap import tap
 from unigrad_torch.vectorise import Vectorised
 
@@ -29,6 +29,7 @@ class TorchBackend(Backend):
     xp = xp
     fills_host_buffers = True
 
+    to_numpy = staticmethod(to_numpy)
     is_concrete = staticmethod(compiling.is_concrete)
     compile = staticmethod(compiling.compile_stage)
     outer_product = staticmethod(kernels.outer_product)
@@ -56,9 +57,6 @@ class TorchBackend(Backend):
         if not array.flags.writeable or not array.flags.aligned or any(stride < 0 for stride in array.strides):
             array = array.copy()
         return torch.from_numpy(array).to(torch.get_default_device() if like is None else like.device, _DTYPES[dtype])
-
-    def to_numpy(self, array: Any) -> np.ndarray:
-        return (array.float() if array.dtype is torch.bfloat16 else array).numpy(force=True)
 
     def detach(self, array: Any) -> Any:
         return array.clone() if array.is_inference() else array.detach() if array.requires_grad else array

@@ -8,7 +8,6 @@ from torch.overrides import TorchFunctionMode
 
 from unigrad.contract.backend import Arrays, Stage
 from unigrad.errors import Defeated
-from unigrad.staging import log
 from unigrad_torch import private
 from unigrad_torch.fusing import Fusing
 from unigrad_torch.layout import ChannelsLast
@@ -43,20 +42,22 @@ class _Traced(TorchFunctionMode):
 
 def compile_stage(fn: Stage, arrays: Arrays, variables: Arrays) -> Stage:
     device = next((x.device.type for x in (*arrays, *variables)), "cpu")
-    if torch.is_autocast_enabled(device):
-        raise Defeated("autocast is on")
+    _refuse_autocast(device)
     graph = Fusing(_trace(fn, arrays, variables))
 
     def run(arrays: Arrays, variables: Arrays) -> Arrays:
-        if torch.is_autocast_enabled(device):
-            return fn(arrays, variables)
+        _refuse_autocast(device)
         try:
             return graph.run([*(x.contiguous() for x in arrays), *variables])
         except RuntimeError as error:  # The trace's views rest on its strides. Any other error comes again.
-            log.debug("running without the trace: %r", error)
-        return fn(arrays, variables)
+            raise Defeated(f"the trace failed: {error!r}") from error
 
     return run
+
+
+def _refuse_autocast(device: str) -> None:
+    if torch.is_autocast_enabled(device):
+        raise Defeated("autocast is on")
 
 
 def _trace(fn: Stage, arrays: Arrays, variables: Arrays) -> Any:

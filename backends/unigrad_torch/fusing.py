@@ -1,5 +1,6 @@
 """A traced graph, which is handed to `torch.compile` once it has run for as long as that takes, and if that wins."""
 
+import functools
 import time
 from collections.abc import Callable
 from typing import Any
@@ -7,12 +8,12 @@ from typing import Any
 import torch
 
 from unigrad.contract.backend import Arrays
-from unigrad.staging import log
+from unigrad.errors import log
+from unigrad.prepared import contest
 from unigrad_torch import private
+from unigrad_torch.namespace import to_numpy
 
 SECONDS_BEFORE_COMPILING = 30.0
-_TRIALS = 5
-_MARGIN = 0.95
 
 aten = torch.ops.aten
 # Compiled, an index out of range can end the process in place of raising.
@@ -36,22 +37,20 @@ class Fusing:
         if self._spent >= SECONDS_BEFORE_COMPILING:
             self.run = self._plain
             try:
-                self._compile_if_faster(tensors, results)
+                self._compile_if_faster(tensors)
             except Exception as error:  # Such as a missing C++ compiler.
                 log.debug("staying off torch.compile: %r", error)
         return results
 
-    def _compile_if_faster(self, tensors: Arrays, expected: Arrays) -> None:
+    def _compile_if_faster(self, tensors: Arrays) -> None:
         function = torch.compile(self._graph.forward, dynamic=False, fullgraph=True)
 
         def compiled(tensors: Arrays) -> Arrays:
             with torch.no_grad():
                 return list(function(*tensors))
 
-        for found, wanted in zip(compiled(tensors), expected, strict=True):
-            scale = wanted.abs().max().item() if wanted.is_floating_point() and wanted.numel() else 0
-            torch.testing.assert_close(found, wanted, rtol=1e-3, atol=1e-3 * scale + 1e-7)
-        if _best_time(compiled, tensors) < _MARGIN * _best_time(self._plain, tensors):
+        rival, incumbent = (functools.partial(_finished, run, tensors) for run in (compiled, self._plain))
+        if contest.wins(rival, incumbent, to_numpy):
             self.run = compiled
 
 
@@ -60,12 +59,8 @@ def _is_safe(node: Any) -> bool:
     return node.target not in _LOOKUPS and torch.Tag.nondeterministic_seeded not in getattr(node.target, "tags", ())
 
 
-def _best_time(run: Callable[[Arrays], Arrays], tensors: Arrays) -> float:
-    times = []
-    for _ in range(_TRIALS):
-        start = time.perf_counter()
-        run(tensors)
-        if any(not tensor.is_cpu for tensor in tensors):
-            torch.accelerator.synchronize()
-        times.append(time.perf_counter() - start)
-    return min(times)
+def _finished(run: Callable[[Arrays], Arrays], tensors: Arrays) -> Arrays:
+    results = run(tensors)
+    if not all(tensor.is_cpu for tensor in tensors):
+        torch.accelerator.synchronize()
+    return results

@@ -2,8 +2,7 @@
 
 import contextlib
 import functools
-import inspect
-from collections.abc import Hashable, Iterator, Mapping
+from collections.abc import Collection, Hashable, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -11,7 +10,7 @@ from torch import nn
 
 from unigrad import errors
 from unigrad.contract.module import Module, Run, Running, Slot
-from unigrad_torch import compiling, private
+from unigrad_torch import compiling, private, weight_writes
 
 _PARALLEL = (nn.DataParallel, nn.parallel.DistributedDataParallel)
 _LAZY = (nn.parameter.UninitializedParameter, nn.parameter.UninitializedBuffer)
@@ -21,32 +20,6 @@ def _unwrapped(module: Any) -> Any:
     """The model within wrappers that only change how it runs."""
     inner = module.module if isinstance(module, _PARALLEL) else private.compiled_original(module)
     return module if inner is None else _unwrapped(inner)
-
-
-@functools.lru_cache(maxsize=512)
-def _may_write_weights(kind: Any) -> bool:
-    """Whether `forward`, or a method that it names, has a way around autograd's refusal to write to a weight."""
-    names: set[str] = set()
-    pending = ["forward"]
-    while pending:
-        method = inspect.getattr_static(kind, pending.pop(), None)
-        if inspect.isfunction(method) and not str(method.__module__).startswith("torch.nn."):
-            if method.__code__.co_name == "decorate_context":  # `@torch.no_grad()`
-                names.add("no_grad")
-            found = set(getattr(inspect.unwrap(method), "__code__", method.__code__).co_names) - names
-            names |= found
-            pending += found
-    return not names.isdisjoint(("data", "no_grad"))
-
-
-def _writes_weights(module: Any) -> bool:
-    if vars(module).get("max_norm") is None and not _may_write_weights(module.__class__):
-        return False
-    return next(module.parameters(), None) is not None
-
-
-def _restore(weight: Any, memory: Any, values: Any) -> None:
-    weight.data = memory.copy_(values)
 
 
 class TorchModule(Module):
@@ -90,8 +63,12 @@ class TorchModule(Module):
         return dict(self._layers[1:])
 
     def modes(self) -> Hashable:
-        tensors = self.read()
-        return (*[m.training for _, m in self._layers], *map(id, tensors), *[t.requires_grad for t in tensors])
+        return *[module.training for _, module in self._layers], *[tensor.requires_grad for tensor in self.read()]
+
+    def holders(self) -> Iterator[tuple[Any, Collection[Any]]]:
+        for _, module in self._layers:
+            for holder in (private.own_parameters(module), private.own_buffers(module), private.own_children(module)):
+                yield holder, list(holder.keys())
 
     @contextlib.contextmanager
     def guard(self, training: bool | None) -> Iterator[None]:
@@ -103,10 +80,8 @@ class TorchModule(Module):
                 stack.callback(self._set_modes, modes)
                 self._model.train(training)
             for _, module in self._layers:
-                if _writes_weights(module):
-                    for weight in module.parameters():
-                        if not isinstance(weight, _LAZY):
-                            stack.callback(_restore, weight, weight.data, weight.detach().clone())
+                if weight_writes.may_write(module):
+                    weight_writes.keep(module, stack)
                 if type(module) in (nn.RNN, nn.GRU, nn.LSTM) and not module.training and module.weight_ih_l0.is_cuda:
                     # cuDNN keeps what the backward pass needs only in training mode.
                     stack.callback(vars(module).update, training=False, dropout=module.dropout)
@@ -137,7 +112,7 @@ class TorchModule(Module):
                     if not swapped:
                         stack.callback(self._put_back, before, weights_only=True)
                     holder[key], swapped = array, True
-            if compiling.is_tracing() and any(map(_writes_weights, (module for _, module in self._layers))):
+            if compiling.is_tracing() and any(weight_writes.may_write(module) for _, module in self._layers):
                 raise errors.Defeated("a trace would repeat the model's writes to its weights, unguarded")
             if run.sample is not None:
                 self._keep_samples_apart(stack)

@@ -3,8 +3,13 @@
 import types
 from typing import Any
 
+import numpy as np
 import torch
 from array_api_compat import torch as compat
+
+
+def to_numpy(array: Any) -> np.ndarray:
+    return (array.float() if array.dtype is torch.bfloat16 else array).numpy(force=True)
 
 
 def _sum(x: Any, /, *, axis: Any = None, dtype: Any = None, keepdims: bool = False) -> Any:

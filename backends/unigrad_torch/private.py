@@ -35,6 +35,10 @@ def has_backward_hooks(holder: Any) -> bool:
     return bool(holder._backward_hooks or getattr(holder, "_backward_pre_hooks", None))
 
 
+def forward_hooks(module: Any) -> list[Any]:
+    return [*module._forward_pre_hooks.values(), *module._forward_hooks.values()]
+
+
 def version(tensor: Any) -> int:
     return tensor._version
 

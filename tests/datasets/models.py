@@ -7,7 +7,7 @@ import pytest
 
 import unigrad as ug
 from unigrad import registry
-from unigrad.staging import Prepared
+from unigrad.prepared.cache import Prepared
 
 LOSS = "cross_entropy"
 _rng = np.random.default_rng(0)

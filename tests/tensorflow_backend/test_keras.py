@@ -1,5 +1,6 @@
 """The Keras adapter. `test_keras_elsewhere.py` runs this file again on Keras's torch and JAX backends."""
 
+import functools
 from concurrent.futures import ThreadPoolExecutor
 
 import keras
@@ -168,3 +169,21 @@ def test_threads_share_a_model_in_different_modes():
     with ThreadPoolExecutor(4) as pool:
         for index, got in enumerate(pool.map(gradient, range(16))):
             close(got, 0 if index % 2 else 1)
+
+
+def test_an_input_keeps_its_mask_in_every_call():
+    embed = layers.Embedding(3, 2, mask_zero=True)
+    dense, pool = layers.Dense(1, use_bias=False), layers.GlobalAveragePooling1D()
+    dense.build((2, 4, 2))
+    model = ug.Functional(lambda parts, x: parts[1](parts[0](x)), [dense, pool])
+    weight = value(dense.kernel)[:, 0]
+    calls = (ug.input_grad, ug.per_sample_grad)
+    steps = [ug.prepare(call, model) for call in calls]
+    plain = ops.ones((2, 4, 2))
+    for _ in range(2):  # A step that is being replayed has to notice the mask too.
+        close(value(steps[0](plain)), np.ones((2, 4, 1)) * weight / 4)
+    for tokens in np.array([[[1, 2, 0, 0], [2, 0, 0, 0]], [[1, 2, 2, 0], [2, 1, 1, 1]], [[1, 0, 0, 0], [2, 1, 0, 0]]]):
+        x, shares = embed(tokens), ((tokens > 0) / (tokens > 0).sum(1, keepdims=True))[..., None]
+        for input_grad, per_sample_grad in (steps, [functools.partial(call, model) for call in calls]):
+            close(value(input_grad(x)), shares * weight)
+            close(value(per_sample_grad(x)["0.kernel"])[..., 0], (shares * value(x)).sum(1))

@@ -14,7 +14,7 @@ sys.exit(pytest.main(["-q", "--noconftest", "-p", "no:cacheprovider", *sys.argv[
 """
 
 
-QUICK = "names_are_given or frozen or statistics_move or per_sample_gradients"
+QUICK = "names_are_given or frozen or statistics_move or per_sample_gradients or keeps_its_mask"
 
 
 @pytest.mark.parametrize("selection", [QUICK, pytest.param("", marks=pytest.mark.slow)], ids=["some", "all"])

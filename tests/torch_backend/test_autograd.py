@@ -122,7 +122,16 @@ class Constrains(nn.Linear):
         return super().forward(x)
 
 
-@pytest.mark.parametrize("kind", [Clamps, Replaces, Constrains])
+def hooked(*args, **options):
+    def clamp(layer, inputs):
+        layer.weight.data.clamp_(-1, 1)
+
+    layer = nn.Linear(*args, **options)
+    layer.register_forward_pre_hook(clamp)
+    return layer
+
+
+@pytest.mark.parametrize("kind", [Clamps, Replaces, Constrains, hooked])
 def test_a_weight_that_forward_writes_to_is_put_back(kind):
     model, x = kind(1, 1, bias=False), torch.tensor([[2.0], [3.0]])
     nn.init.constant_(model.weight, 5)

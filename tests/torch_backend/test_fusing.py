@@ -4,6 +4,7 @@ import pytest
 import torch
 
 import unigrad as ug
+from unigrad.prepared import contest
 from unigrad_torch import fusing
 
 
@@ -26,27 +27,27 @@ def test_a_compiler_that_fails_is_done_without(step, monkeypatch):
     check(step)
 
 
-@pytest.mark.parametrize(("scale", "seconds", "used"), [(1, 0.5, True), (1, 2, False), (1.1, 0.5, False)])
-def test_only_a_right_and_faster_form_is_kept(step, monkeypatch, scale, seconds, used):
-    calls, times = [], iter([seconds, 1])
+@pytest.mark.parametrize(("scale", "faster", "used"), [(1, True, True), (1, False, False), (1.1, True, False)])
+def test_only_a_right_and_faster_form_is_kept(step, monkeypatch, scale, faster, used):
+    calls = []
 
     def compiled(x):
         calls.append(x)
         return [scale * x.cos()]
 
     monkeypatch.setattr(torch, "compile", lambda *args, **kwargs: compiled)
-    monkeypatch.setattr(fusing, "_best_time", lambda run, tensors: next(times))
+    monkeypatch.setattr(contest, "is_faster", lambda rival, incumbent: faster)
     check(step)
     assert len(calls) == (3 if used else 1)
 
 
 @pytest.mark.slow
 def test_the_real_compiler_takes_a_trace(monkeypatch):
-    times = iter([0.5, 1])
+    verdicts = iter([True])
     monkeypatch.setattr(fusing, "SECONDS_BEFORE_COMPILING", 0)
-    monkeypatch.setattr(fusing, "_best_time", lambda run, tensors: next(times))
+    monkeypatch.setattr(contest, "is_faster", lambda rival, incumbent: next(verdicts))
     model = torch.nn.Sequential(torch.nn.Linear(4, 4), torch.nn.ReLU(), torch.nn.Linear(4, 2))
     step = ug.prepare(ug.per_sample_grad, model)
     for x in torch.randn(3, 5, 4):
         torch.testing.assert_close(step(x).flatten(), ug.per_sample_grad(model, x, method="loop").flatten())
-    assert next(times, None) is None
+    assert next(verdicts, None) is None

@@ -8,8 +8,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from unigrad import arrays, nests
+from unigrad.arguments import masks
 from unigrad.contract.backend import Array, Arrays, Backend
 from unigrad.errors import ArgumentTypeError
+from unigrad.grads import Grads
 
 _REAL = {"complex64": "float32", "complex128": "float64"}
 _DOUBLE = ("float64", "complex128")
@@ -45,8 +47,9 @@ class Data:
         self.axes: list[int | None] = []  # Each leaf's batch axis.
         self.inputs = self._add(dict(inputs) if isinstance(inputs, Mapping) else inputs)
         self.targets = self._add(targets)
-        self.vector = self._add(vector)
-        self.has_targets = targets is not None
+        found = masks.find(backend, self.leaves[: self.inputs.stop])
+        self.masks = self._add({i: BatchAxis(mask, self.axes[i]) for i, mask in found.items()} if found else ())
+        self.vector = self._add(dict(vector) if isinstance(vector, Grads) else vector)  # Without its norms.
         self.like = next((leaf for leaf in self.leaves if backend.is_array(leaf)), None)
         given = self.leaves[: self.inputs.stop]
         self.from_host = not any(map(backend.is_array, given)) and any(

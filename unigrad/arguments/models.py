@@ -13,7 +13,7 @@ import numpy as np
 
 from unigrad import arrays, nests, registry
 from unigrad.contract.backend import Array, Arrays, Backend
-from unigrad.contract.module import LayerHook, Module, Run, Slot
+from unigrad.contract.module import LayerHook, Module, Run, Slot, dotted
 from unigrad.errors import ArgumentError, ArgumentTypeError
 from unigrad.keys import Same, static_key
 
@@ -84,7 +84,7 @@ class Models:
         if module:
             slots = module.slots
             if name:
-                slots = [slot._replace(name=_dotted(name, slot.name)) for slot in slots]
+                slots = [slot._replace(name=dotted(name, slot.name)) for slot in slots]
         else:
             if isinstance(leaf, np.ndarray) and leaf.dtype.kind in "fc":
                 self._leaves[index] = backend.from_numpy(leaf, leaf.dtype.name, like)
@@ -134,7 +134,7 @@ class Models:
         for member in self.members:
             if member.module:
                 layers |= {member.name: self._leaves[member.leaf]} if member.name else {}
-                layers |= {_dotted(member.name, name): layer for name, layer in member.module.layers().items()}
+                layers |= {dotted(member.name, name): layer for name, layer in member.module.layers().items()}
         return layers
 
     def modes(self) -> Hashable:
@@ -154,7 +154,7 @@ class Models:
     def identity(self) -> Hashable:
         """Equal for models that one compiled function can serve."""
         if not self.backend.immutable:
-            return Same(self.model), tuple(Same(slot.origin) for slot in self.slots)
+            return tuple(map(Same, (self.model, *self.layers().values(), *(slot.origin for slot in self.slots))))
         members = {member.leaf for member in self.members}
         fixed = tuple(static_key(leaf) for i, leaf in enumerate(self._leaves) if i not in members)
         function = self.model.fn if isinstance(self.model, Functional) else getattr(self.model, "__func__", None)
@@ -256,9 +256,5 @@ def _no_modules(training: bool) -> ArgumentError:
     )
 
 
-def _dotted(prefix: str, name: str) -> str:
-    return f"{prefix}.{name}" if prefix and name else prefix or name
-
-
 def _prefixed(prefix: str, hook: LayerHook) -> LayerHook:
-    return lambda name, layer, args, output: hook(_dotted(prefix, name), layer, args, output)
+    return lambda name, layer, args, output: hook(dotted(prefix, name), layer, args, output)

@@ -11,7 +11,7 @@ from unigrad.call import Call, Options, Seen, public
 from unigrad.contract.backend import Arrays, Gradients, Watch
 from unigrad.derivatives import Function
 from unigrad.errors import ArgumentError, disconnected
-from unigrad.staging import Point
+from unigrad.point import Point
 
 
 @public

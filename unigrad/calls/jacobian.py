@@ -9,11 +9,11 @@ from unigrad.call import Call, Options, Seen, public
 from unigrad.calls.per_sample import whole_gradients
 from unigrad.contract.backend import Array, Arrays, Gradients
 from unigrad.derivatives import Function
-from unigrad.errors import BatchStatisticsError, TooLargeError, check_choice
+from unigrad.errors import BatchStatisticsError, TooLargeError, check_choice, log
+from unigrad.point import Point
 from unigrad.samples import batch as batches
 from unigrad.samples.batch import Batch, Split
 from unigrad.samples.methods import Samples
-from unigrad.staging import Point, log
 from unigrad.sweeps import Blocks
 
 

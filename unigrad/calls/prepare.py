@@ -4,24 +4,10 @@ import inspect
 from collections.abc import Callable
 from typing import Any
 
-from unigrad.call import Options, public
+from unigrad.call import PUBLIC, Options, shielded
 from unigrad.errors import ArgumentTypeError
-from unigrad.replay import Replay
-from unigrad.staging import Prepared, Trail, Watched
-
-_CALLS = [
-    "input_grad",
-    "param_grad",
-    "layer_grad",
-    "jacobian",
-    "jvp",
-    "hvp",
-    "per_sample_grad",
-    "per_sample_norm",
-    "clipped_grad",
-    "grad_gram",
-    "projected_grad",
-]
+from unigrad.prepared.cache import Prepared, Trail, Watched
+from unigrad.prepared.replay import Replay
 
 
 class Step:
@@ -48,7 +34,7 @@ class Step:
         return result
 
 
-@public
+@shielded
 def _replayed(replay: Replay, prepared: Prepared, given: list[Any]) -> Any:
     return replay(prepared, given)
 
@@ -58,14 +44,9 @@ def prepare(op: Callable[..., Any], model: Any, **options: Any) -> Step:
 
     The step reads the current weights and modes on each call. Other Python state is fixed at the trace.
     """
-    if not (inspect.isfunction(op) and op.__module__.startswith("unigrad.") and op.__name__ in _CALLS):
+    if not any(op is call for call in PUBLIC):
         raise ArgumentTypeError(f"prepare takes one of unigrad's calls first, such as ug.input_grad, got {op!r}.")
-    known = {*inspect.signature(op).parameters, *Options.__annotations__} - {
-        "model",
-        "inputs",
-        "targets",
-        "options",
-    }
+    known = {*inspect.signature(op).parameters, *Options.__annotations__} - {"model", "inputs", "targets", "options"}
     for name in options.keys() - known:
         raise ArgumentTypeError(f"{op.__name__} takes the options {', '.join(sorted(known))}, got {name!r}.")
     return Step(op, model, options)

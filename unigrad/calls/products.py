@@ -8,8 +8,8 @@ from unigrad.arguments.vectors import match_wanted
 from unigrad.call import Call, Options, Seen, public
 from unigrad.contract.backend import Arrays, Gradients, Watch
 from unigrad.derivatives import Function, Pushforward
-from unigrad.errors import UnsupportedError
-from unigrad.staging import Point, log
+from unigrad.errors import UnsupportedError, log
+from unigrad.point import Point
 
 MAX_REVERSE_ROWS = 1_000_000
 

@@ -228,7 +228,7 @@ class Backend(ABC):
         """A function of `(arrays, variables)` with these shapes that does what `fn` does, without its Python.
 
         Variables count as in `vjp`, and have their current values on each call. If this or the first call
-        raises, the core runs `fn` directly from then on.
+        raises, the core runs `fn` directly from then on. A later call raises `Defeated` to have just itself run so.
         """
         raise Defeated("this backend has no compiler")
 

@@ -1,7 +1,7 @@
 """A framework's model, as the core sees it."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Collection, Hashable, Iterable, Mapping
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any, Literal, NamedTuple
 
@@ -9,6 +9,11 @@ Array = Any
 
 # `(name, layer, positional arguments, output) -> output`, after each call of a layer below the model.
 LayerHook = Callable[[str, Any, tuple[Any, ...], Any], Any]
+
+
+def dotted(prefix: str, name: object) -> str:
+    """A name below `prefix`. Either may be empty."""
+    return f"{prefix}.{name}" if prefix and name != "" else prefix or str(name)
 
 
 class Slot(NamedTuple):
@@ -72,6 +77,13 @@ class Module(ABC):
     def modes(self) -> Hashable:
         """What a prepared call must trace again for, besides shapes: modes, and which weights are frozen."""
         return None
+
+    def holders(self) -> Iterable[tuple[Any, Collection[Any]]]:
+        """The model's own dicts and lists that hold its layers and parameters, each with the keys of those.
+
+        A prepared call adapts the model again once one of them changes its size or holds something else there.
+        """
+        return ()
 
     def static(self) -> Hashable:
         """On an immutable backend, all of the model but its arrays: equal for models that one trace can serve."""

@@ -20,7 +20,7 @@ from unigrad.calls.prepare import prepare
 from unigrad.calls.projection import projected_grad
 from unigrad.datasets.batches import Batch, checksum, on_host
 from unigrad.errors import ArgumentError, ArgumentTypeError
-from unigrad.staging import Prepared
+from unigrad.prepared.cache import Prepared
 
 # The calls that give a row for each sample, with the option that some need for it.
 _CALLS: dict[Callable[..., Any], str | None] = {

@@ -21,7 +21,7 @@ from unigrad.contract.backend import Array, Arrays, Backend, Watch
 from unigrad.diagnosis.flow import Flow, History
 from unigrad.diagnosis.inspectors import describer_of, inspector_of, patched
 from unigrad.errors import ArgumentError
-from unigrad.staging import Point
+from unigrad.point import Point
 
 T = TypeVar("T")
 Key = tuple[str, int]  # A layer's name, and which of its calls.

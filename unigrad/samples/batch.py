@@ -10,7 +10,7 @@ from unigrad import arrays, nests
 from unigrad.call import Call, Seen
 from unigrad.contract.backend import Array, Arrays, Backend
 from unigrad.errors import ArgumentError, ArgumentTypeError
-from unigrad.staging import Point
+from unigrad.point import Point
 
 
 class Split(NamedTuple):
@@ -39,7 +39,7 @@ class Batch:
         self.backend, self.point, self._first_index = call.backend, call.point, first_index
         self._prepared = None if call.graph else call.prepared
         data, sizes, axes = call.data, {}, []
-        for i, (leaf, axis) in enumerate(zip(data.leaves[: data.targets.stop], data.axes, strict=False)):
+        for i, (leaf, axis) in enumerate(zip(data.leaves[: data.masks.stop], data.axes, strict=False)):
             if axis is None:
                 continue
             if not self.backend.is_array(leaf):

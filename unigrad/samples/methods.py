@@ -11,11 +11,11 @@ from unigrad.arguments.selection import Wanted
 from unigrad.call import Call, Seen
 from unigrad.contract.backend import Array, Arrays
 from unigrad.derivatives import Function
-from unigrad.errors import BatchStatisticsError, Defeated, Diverged, TooLargeError, UnsupportedError, check_choice
+from unigrad.errors import BatchStatisticsError, Defeated, Diverged, TooLargeError, UnsupportedError, check_choice, log
+from unigrad.point import Point
 from unigrad.samples.batch import Batch, Split, as_stacked, check_chunk_size, first_state, joined, merged
 from unigrad.samples.factors import Dense, Factors
 from unigrad.samples.rules import factorise
-from unigrad.staging import Point, log
 
 # Numbers that a chunk may hold as whole gradients, where the result is not the gradients themselves.
 FULL_GRADIENT_BUDGET = 1 << 25

@@ -11,10 +11,10 @@ import jax.numpy as jnp
 import numpy as np
 
 from unigrad.contract.backend import Array, Arrays
-from unigrad.contract.module import Module, Run, Running, Slot
+from unigrad.contract.module import Module, Run, Running, Slot, dotted
 from unigrad.keys import static_key
 from unigrad_jax import closures, nests, private
-from unigrad_jax.models.layers import Watcher, join
+from unigrad_jax.models.layers import Watcher
 
 
 class EquinoxModule(Module):
@@ -85,7 +85,7 @@ def _is_array(leaf: Any) -> bool:
 
 def _name(prefix: str, path: Any) -> str:
     keys = (key for key in map(nests.key_name, path) if key not in private.EQUINOX_WRAPPED)
-    return functools.reduce(join, keys, prefix)
+    return functools.reduce(dotted, keys, prefix)
 
 
 def _without_jit(tree: Any) -> Any:

@@ -67,7 +67,3 @@ def _reporting(kind: Any, name: str, depth: int) -> type:
 
     members = {"__call__": __call__, "__module__": kind.__module__, "__qualname__": kind.__qualname__}
     return type(kind)(kind.__name__, (kind,), members)
-
-
-def join(prefix: str, key: object) -> str:
-    return f"{prefix}.{key}" if prefix else str(key)

@@ -1,6 +1,6 @@
 """Flax NNX modules, and Variables on their own. A pass runs on a copy, so the model itself is never touched."""
 
-from collections.abc import Hashable, Iterable, Iterator, Mapping
+from collections.abc import Collection, Hashable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
@@ -10,11 +10,11 @@ import numpy as np
 from flax import nnx
 
 from unigrad.contract.backend import Array, Arrays
-from unigrad.contract.module import Module, Run, Running, Slot
+from unigrad.contract.module import Module, Run, Running, Slot, dotted
 from unigrad.errors import UnsupportedError
 from unigrad.keys import Same
 from unigrad_jax import closures, private
-from unigrad_jax.models.layers import Watcher, join
+from unigrad_jax.models.layers import Watcher
 
 _ARRAYS = (jax.Array, np.ndarray)
 _NODES = (nnx.Variable, nnx.Pytree, list, tuple, dict, *_ARRAYS)
@@ -28,7 +28,7 @@ class NnxModule(Module):
         self._owners: list[tuple[Any, Any]] = []  # Where each slot's Variable or bare array hangs.
         self._layers: dict[str, Any] = {}
         self._branches: dict[int, list[Any]] = {}  # By `id`, the nodes to copy, and their keys that lead on.
-        self._seen: list[tuple[Any, int, list[tuple[Any, Any]]]] = []
+        self._holders: list[tuple[Any, Collection[Any]]] = []
         self._visit(model, "", (None, None), ())
 
     def _visit(self, node: Any, name: str, owner: tuple[Any, Any], above: tuple[int, ...]) -> bool:
@@ -51,13 +51,12 @@ class NnxModule(Module):
         keys = [
             key
             for key, child in _children(node)
-            if isinstance(child, _NODES) and self._visit(child, join(name, key), (node, key), above)
+            if isinstance(child, _NODES) and self._visit(child, dotted(name, key), (node, key), above)
         ]
         if needed := bool(keys) or isinstance(node, nnx.Pytree):
             self._branches[id(node)] = keys
             children = vars(node) if isinstance(node, nnx.Pytree) else node
-            nodes = [(key, children[key]) for key in keys if not isinstance(children[key], jax.Array)]
-            self._seen.append((children, len(children), nodes))
+            self._holders.append((children, [key for key in keys if not isinstance(children[key], jax.Array)]))
         return needed
 
     def read(self) -> Arrays:
@@ -80,15 +79,10 @@ class NnxModule(Module):
 
     def modes(self) -> Hashable:
         attributes = map(vars, (self._model, *self._layers.values()) if self._branches else ())
-        flags = tuple(flag for own in attributes for mode in _MODES if isinstance(flag := own.get(mode), bool))
-        return flags, self._is_intact()
+        return tuple([flag for own in attributes for mode in _MODES if mode in own and type(flag := own[mode]) is bool])
 
-    def _is_intact(self) -> bool:
-        """Whether no layer or Variable has been added or replaced, which would leave this adapter stale."""
-        return all(
-            len(children) == size and all(children[key] is child for key, child in nodes)
-            for children, size, nodes in self._seen
-        )
+    def holders(self) -> list[tuple[Any, Collection[Any]]]:
+        return self._holders
 
     def static(self) -> Hashable:
         if isinstance(self._model, nnx.Variable):

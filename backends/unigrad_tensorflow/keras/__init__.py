@@ -7,8 +7,11 @@ import keras
 
 from unigrad.contract.backend import Backend
 from unigrad.contract.module import Module
+from unigrad_tensorflow.keras import private
 from unigrad_tensorflow.keras.module import KerasModule
 from unigrad_tensorflow.keras.pickling import reduce as reduce
+
+get_mask, set_mask = private.get_keras_mask, private.set_keras_mask
 
 
 def active_backend() -> str:

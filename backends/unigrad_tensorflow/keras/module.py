@@ -1,13 +1,13 @@
 """A Keras layer, model or bare variable, as the core sees it."""
 
-from collections.abc import Hashable, Iterator, Mapping
+from collections.abc import Collection, Hashable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, nullcontext
 from typing import Any
 
 import keras
 
 from unigrad import errors
-from unigrad.contract.module import Array, Module, Run, Running, Slot
+from unigrad.contract.module import Array, Module, Run, Running, Slot, dotted
 from unigrad_tensorflow.keras import names, private
 from unigrad_tensorflow.keras.scope import ON_TENSORFLOW, PassScope, building_outside, hooks_reach, training_reaches
 
@@ -32,10 +32,10 @@ class KerasModule(Module):
             for name, holder in names.member_names(layer, [holder for _, holder, _ in held.values()]):
                 variable, _, kind = held[id(holder)]
                 if private.stored_value(variable) is not None:
-                    yield Slot(names.join(prefix, name), self._role(variable, kind), variable)
+                    yield Slot(dotted(prefix, name), self._role(variable, kind), variable)
         for metric in private.own_metrics(layer):
             for index, variable in enumerate(metric.variables):
-                yield Slot(names.join(prefix, f"{metric.name}.{index}"), "state", variable)
+                yield Slot(dotted(prefix, f"{metric.name}.{index}"), "state", variable)
 
     def _role(self, variable: Any, kind: str) -> Any:
         if variable.trainable:
@@ -57,6 +57,9 @@ class KerasModule(Module):
 
     def modes(self) -> Hashable:
         return tuple(part.trainable for part in (*self._layers.values(), *(slot.origin for slot in self.slots)))
+
+    def holders(self) -> Iterator[tuple[Any, Collection[Any]]]:
+        return ((children, range(len(children))) for children in map(private.children, self._layers.values()))
 
     @contextmanager
     def running(self, arrays: list[Array], run: Run) -> Iterator[Running]:

@@ -9,11 +9,8 @@ from typing import Any
 
 import keras
 
+from unigrad.contract.module import dotted
 from unigrad_tensorflow.keras import private
-
-
-def join(prefix: str, name: str) -> str:
-    return f"{prefix}.{name}" if prefix and name else prefix or name
 
 
 def walk(layer: Any, prefix: str = "", above: tuple[int, ...] = ()) -> Iterator[tuple[str, Any]]:
@@ -27,7 +24,7 @@ def walk(layer: Any, prefix: str = "", above: tuple[int, ...] = ()) -> Iterator[
     ]
     if children:
         for name, child in member_names(layer, children, by_index=is_graph(layer)):
-            yield from walk(child, join(prefix, name), above)
+            yield from walk(child, dotted(prefix, name), above)
 
 
 def is_graph(layer: Any) -> bool:
@@ -69,9 +66,9 @@ _TORCH_CHILDREN = "_modules"
 def _find_paths(holder: Any, prefix: str, wanted: set[int], paths: dict[int, list[str]]) -> None:
     for key, value in holder.items() if isinstance(holder, Mapping) else enumerate(holder):
         if id(value) in wanted:
-            paths.setdefault(id(value), []).append(join(prefix, str(key)))
+            paths.setdefault(id(value), []).append(dotted(prefix, str(key)))
         elif isinstance(value, list | tuple | dict) and value and prefix.count(".") < 8:
             if prefix:
-                _find_paths(value, join(prefix, str(key)), wanted, paths)
+                _find_paths(value, dotted(prefix, str(key)), wanted, paths)
             elif not _BOOKKEEPING.fullmatch(str(key)):
                 _find_paths(value, "" if key == _TORCH_CHILDREN else str(key), wanted, paths)

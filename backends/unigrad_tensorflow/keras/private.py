@@ -13,7 +13,7 @@ from keras.src.utils.naming import to_snake_case
 from keras.src.utils.tracking import TrackedDict, TrackedList
 
 # The three classes are those whose pickling `pickling.py` replaces.
-__all__ = ["KerasSaveable", "TrackedDict", "TrackedList", "get_stateless_scope"]
+__all__ = ["KerasSaveable", "TrackedDict", "TrackedList", "get_keras_mask", "get_stateless_scope", "set_keras_mask"]
 
 # The method in which a layer finds the `training` that it inherits. No public way reaches a layer that
 # the user's own function calls.

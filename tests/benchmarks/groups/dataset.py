@@ -7,7 +7,7 @@ import tempfile
 import numpy as np
 
 import unigrad as ug
-from unigrad.staging import Prepared
+from unigrad.prepared.cache import Prepared
 
 from ..cell import Way
 from ..targets import Target, speedup

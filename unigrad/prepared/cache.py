@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import logging
 from collections import OrderedDict
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
@@ -10,40 +9,18 @@ from typing import Any, NamedTuple
 
 from unigrad import nests
 from unigrad.arguments.models import Models
-from unigrad.arguments.selection import Wanted
 from unigrad.contract.backend import Array, Arrays, Backend, Stage
-from unigrad.errors import Diverged
+from unigrad.errors import Defeated, Diverged, log
 from unigrad.keys import static_key
+from unigrad.point import Point
+from unigrad.prepared.roster import Roster
 
 CACHE_SIZE = 32
-
-log = logging.getLogger("unigrad")
-
-
-class Point(NamedTuple):
-    """Every array that a forward pass depends on."""
-
-    leaves: list[Any]  # The data.
-    arrays: Arrays  # One for each of the model's slots.
-    sample: Array | None = None  # See `Run.sample`.
-
-    def primals(self, wanted: Wanted) -> Arrays:
-        return [self.leaves[i] for i in wanted.leaves]
-
-    def variables(self, wanted: Wanted) -> Arrays:
-        return [self.arrays[i] for i in wanted.slots]
-
-    def take(self, wanted: Wanted) -> Arrays:
-        return self.primals(wanted) + self.variables(wanted)
-
-    def moved(self, wanted: Wanted, primals: Arrays, values: Arrays) -> Point:
-        leaves = nests.replaced(self.leaves, wanted.leaves, primals)
-        return Point(leaves, nests.replaced(self.arrays, wanted.slots, values), self.sample)
 
 
 @dataclass
 class Trail:
-    """What one prepared call did, for `unigrad.replay`."""
+    """What one prepared call did, for `replay.py`."""
 
     call: Any = None
     plain: bool = True  # Nothing was converted, run directly or written to the model.
@@ -67,6 +44,7 @@ class Prepared:
         self.model = model
         self._models: Models | None = None
         self._modes: Hashable = None
+        self._roster = Roster([])
         self._cache: OrderedDict[Hashable, Any] = OrderedDict()
 
     def with_model(self, model: Any) -> Prepared:
@@ -77,9 +55,10 @@ class Prepared:
     def adapt(self, backend: Backend, model: Any, like: Array | None) -> Models:
         models = self._models
         place = None if like is None else backend.device(like)
-        if models is None or (place, models.modes()) != self._modes or not models.is_current():
-            models = self._models = Models(backend, model, like)
-            self._modes = (place, models.modes())
+        if models and self._roster.is_intact() and (place, models.modes()) == self._modes and models.is_current():
+            return models
+        models = self._models = Models(backend, model, like)
+        self._modes, self._roster = (place, models.modes()), Roster(models.modules)
         return models
 
     def recall(self, key: Hashable) -> Any:
@@ -101,15 +80,21 @@ class Prepared:
         given = [leaves[i] for i in positions]
         if not all(map(backend.is_concrete, given)):
             return fn(point)  # The caller is compiling already.
-        described = tuple(_describe(backend, leaf) for leaf in (*leaves, *point.arrays))
+        described = tuple(describe(backend, leaf) for leaf in (*leaves, *point.arrays))
         key = (key, static_key(loss), self._modes, self._models.identity, described)
         found = self.recall(key)
         if found is False:
             return fn(point)
         if found:
             compiled, packer = found
-            trail.runs[1:] = [(compiled, given, compiled(given, point.arrays))]  # Two show that there were several.
-            return packer.unpack(trail.runs[-1][2])
+            try:
+                results = compiled(given, point.arrays)
+            except Defeated as reason:
+                log.debug("running this call without the compiled function: %s", reason)
+            else:
+                trail.runs[1:] = [(compiled, given, results)]  # Two show that there were several.
+                return packer.unpack(results)
+            return fn(point)
 
         packer, fixed = nests.Packer(backend), nests.replaced(leaves, positions, [None] * len(positions))
 
@@ -134,7 +119,8 @@ class Prepared:
         return result
 
 
-def _describe(backend: Backend, leaf: Any) -> Hashable:
+def describe(backend: Backend, leaf: Any) -> Hashable:
+    """What a compiled function is made for."""
     if backend.is_array(leaf):
         return backend.shape(leaf), leaf.dtype
     return static_key(leaf)

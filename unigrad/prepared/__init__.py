@@ -1,0 +1,1 @@
+"""What lies behind `ug.prepare`: compiled functions, when they are stale, and the quickest way to call them."""
