@@ -18,15 +18,15 @@ class Compiled:
         self._variables: Arrays = []
         self._first_found: dict[int, Array] = {}
         self._doubtful: list[int] = []
-        self._jitted = self._jit()
+        self._jitted: Any = None
 
     def __call__(self, arrays: Arrays, variables: Arrays) -> Arrays:
-        if any(variables[i] is not self._first_found[i] for i in self._doubtful):
-            self._jitted = self._jit()
         self._variables = variables
+        if not self._jitted or any(variables[i] is not self._first_found[i] for i in self._doubtful):
+            self._jitted = self._jit(list(arrays), list(variables))
         return self._jitted(list(arrays), list(variables))
 
-    def _jit(self) -> Any:
+    def _jit(self, *examples: Arrays) -> Any:
         def prepared(arrays: Arrays, values: Arrays) -> Arrays:
             variables = self._variables
             with (
@@ -39,4 +39,9 @@ class Compiled:
             ]
             return results
 
+        # On several devices JAX compiles again for each sharding, out of sight.
+        if all(len(array.devices()) == 1 for group in examples for array in group):
+            jitted = jax.jit(prepared)
+            if not fusions.has_faulty_fusion(jitted.lower(*examples).compile().as_text()):
+                return jitted
         return jax.jit(prepared, compiler_options=fusions.SAFE_OPTIONS)

@@ -1,9 +1,11 @@
 """XLA on a CPU computes garbage where it fuses a broadcast, a matrix product and a sum into one library call.
 
-The factored norms of a layer before a mean over positions are just that. A step is compiled without such fusions.
-Inside a user's own `jit`, whose options are theirs, unigrad's products go through an operation that ends the fusion.
+The factored norms of a layer before a mean over positions are just that. A step in which XLA has made such a
+fusion is compiled again without any, which slows its sums. Inside a user's own `jit`, whose options are
+theirs, unigrad's products go through an operation that ends the fusion.
 """
 
+import re
 from contextvars import ContextVar
 from typing import Any
 
@@ -18,6 +20,24 @@ SAFE_OPTIONS = {
     )
 }
 compiled_safely: ContextVar[bool] = ContextVar("compiled_safely", default=False)
+
+
+def has_faulty_fusion(hlo: str) -> bool:
+    """Whether, in a compiled module's text, a broadcast leads to a product within one library call."""
+    bodies = dict(re.findall(r"^(%\S+) \(.*?\{\n(.*?)^\}", hlo, re.DOTALL | re.MULTILINE))
+    fused = re.findall(r"calls=(%[\w.-]+).*__ynn_fusion", hlo)
+    unread = len(fused) < hlo.count("__ynn_fusion") or not bodies.keys() >= set(fused)
+    return unread or any(_multiplies_a_broadcast(bodies[name]) for name in fused)
+
+
+def _multiplies_a_broadcast(body: str) -> bool:
+    from_broadcast: set[str] = set()
+    for name, operation, operands in re.findall(r"(%\S+) = \S+ ([\w-]+)\((.*?)\)", body):
+        if operation == "broadcast" or not from_broadcast.isdisjoint(re.findall(r"%[\w.-]+", operands)):
+            if operation in ("dot", "convolution"):
+                return True
+            from_broadcast.add(name)
+    return False
 
 
 def unfused(product: Array) -> Array:

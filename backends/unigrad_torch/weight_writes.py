@@ -35,9 +35,9 @@ def _hook_evades_autograd(hook: Any) -> bool:
         return _hook_evades_autograd(hook.func)
     if inspect.ismethod(hook):
         return _method_evades_autograd(type(hook.__self__), hook.__name__)
-    return (
-        _evades_autograd(_names(hook)) if inspect.isfunction(hook) else _method_evades_autograd(type(hook), "__call__")
-    )
+    if inspect.isfunction(hook):
+        return _evades_autograd(_names(hook))
+    return _method_evades_autograd(type(hook), "__call__")
 
 
 @functools.lru_cache(maxsize=512)

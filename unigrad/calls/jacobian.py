@@ -1,13 +1,14 @@
 """`jacobian`: of the whole batch or of each sample, with respect to inputs or parameters."""
 
 import math
+from collections.abc import Iterable
 from typing import Any, Unpack
 
 from unigrad import arrays, nests, sweeps
 from unigrad.arguments.selection import Wanted, select
 from unigrad.call import Call, Options, Seen, public
 from unigrad.calls.per_sample import whole_gradients
-from unigrad.contract.backend import Array, Arrays, Gradients
+from unigrad.contract.backend import Array, Arrays
 from unigrad.derivatives import Function
 from unigrad.errors import BatchStatisticsError, TooLargeError, check_choice, log
 from unigrad.point import Point
@@ -51,11 +52,7 @@ def jacobian(
                 (blocks, shapes, seen), method = _for_parameters(call, wanted, mode, chunk_size)
             else:
                 blocks, shapes, seen = _for_inputs(call, batch, wanted, mode, chunk_size)
-                axes = dict(zip(*batch.split, strict=True))
-                own_shapes = [
-                    tuple(size for axis, size in enumerate(shape) if axis != axes.get(i))
-                    for i, shape in zip(wanted.leaves, own_shapes, strict=True)
-                ]
+                own_shapes = _sample_shapes(call, call.point, wanted, batch.split)
             lead, shapes = (batch.size,), list(map(batches.without_batch_axis, shapes))
 
         results = []
@@ -78,7 +75,28 @@ def _whole(call: Call, point: Point, wanted: Wanted, mode: str, chunk_size: int 
     function = Function(call, call.output_pass, point, wanted)
     result = sweeps.jacobian_blocks(function, mode, chunk_size)
     _require_reached(function, result)
-    return result
+    return _unflattened(call, result, (), map(call.backend.shape, point.take(wanted)))
+
+
+def _unflattened(call: Call, flat: Blocks, lead: tuple[int, ...], input_shapes: Iterable[tuple[int, ...]]) -> Blocks:
+    """Done within the compiled function, this leaves a prepared call nothing to do afterwards."""
+    input_shapes = list(input_shapes)
+    output_shapes = map(batches.without_batch_axis, flat.shapes) if lead else flat.shapes
+    blocks = [
+        [
+            None if block is None else arrays.reshaped(call.backend, block, lead + shape + own)
+            for block, own in zip(row, input_shapes, strict=True)
+        ]
+        for row, shape in zip(flat.blocks, output_shapes, strict=True)
+    ]
+    return flat._replace(blocks=blocks)
+
+
+def _sample_shapes(call: Call, point: Point, wanted: Wanted, split: Split) -> list[tuple[int, ...]]:
+    """The wanted inputs' shapes without their batch axes."""
+    axes = dict(zip(*split, strict=True))
+    shapes = {i: call.backend.shape(point.leaves[i]) for i in wanted.leaves}
+    return [tuple(size for axis, size in enumerate(shape) if axis != axes.get(i)) for i, shape in shapes.items()]
 
 
 def _require_reached(function: Function, result: Blocks) -> None:
@@ -103,7 +121,7 @@ def _for_parameters(call: Call, wanted: Wanted, mode: str, chunk_size: int | Non
 def _for_inputs(call: Call, batch: Batch, wanted: Wanted, mode: str, chunk_size: int | None) -> Blocks:
     backend, step = call.backend, chunk_size or batch.size
     if not batch.size:
-        blocks, shapes, seen = call.staged(_one_sample, batch.placeholder(), wanted, mode)
+        blocks, shapes, seen = call.staged(_one_sample, batch.placeholder(), wanted, batch.split, mode)
         seen = batches.merged(backend, [seen._replace(state={})], 0)
         return Blocks([[None] * len(row) for row in blocks], shapes, seen)
     key = (_vectorised, wanted, mode)
@@ -114,7 +132,7 @@ def _for_inputs(call: Call, batch: Batch, wanted: Wanted, mode: str, chunk_size:
         count = 1 if looping else min(step, batch.size - start)
         point = batch.rows(start, start + count)
         if looping:
-            own = call.staged(_one_sample, point, wanted, mode)
+            own = call.staged(_one_sample, point, wanted, batch.split, mode)
         else:
             try:
                 own = call.staged(_vectorised, point, wanted, batch.split, mode)
@@ -152,19 +170,16 @@ def _joined(call: Call, pieces: list[tuple[int, Array | None]]) -> Array | None:
     return arrays.joined(backend, [arrays.zeros(backend, (n, *shape), like) if x is None else x for n, x in pieces])
 
 
-def _one_sample(call: Call, point: Point, wanted: Wanted, mode: str) -> Blocks:
-    backend = call.backend
-    blocks, shapes, seen = sweeps.jacobian_blocks(Function(call, call.output_pass, point, wanted), mode, None)
-    stacked: list[Gradients] = [
-        [None if block is None else backend.xp.reshape(block, (1, *backend.shape(block))) for block in row]
-        for row in blocks
-    ]
-    return Blocks(stacked, shapes, batches.as_stacked(backend, seen))
+def _one_sample(call: Call, point: Point, wanted: Wanted, split: Split, mode: str) -> Blocks:
+    flat = sweeps.jacobian_blocks(Function(call, call.output_pass, point, wanted), mode, None)
+    flat = flat._replace(seen=batches.as_stacked(call.backend, flat.seen))
+    return _unflattened(call, flat, (1,), _sample_shapes(call, point, wanted, split))
 
 
 def _vectorised(call: Call, point: Point, wanted: Wanted, split: Split, mode: str) -> Blocks:
     """As samples cannot interact, one basis vector serves all of them in the same pass."""
     backend, size = call.backend, call.backend.shape(point.sample)[0]
+    own_shapes = _sample_shapes(call, point, wanted, split)
     # An input that the samples share gets a copy for each, to tell their gradients apart.
     shared = [i for i in wanted.leaves if i not in split.positions]
     shapes = [backend.shape(point.leaves[i]) for i in shared]
@@ -186,4 +201,4 @@ def _vectorised(call: Call, point: Point, wanted: Wanted, split: Split, mode: st
         return outputs, batches.first_state(backend, seen)
 
     blocks, shapes, seen = sweeps.jacobian_blocks(Function(call, forward, point, wanted), mode, None, (size,))
-    return Blocks(blocks, [shape[1:] for shape in shapes], seen)
+    return _unflattened(call, Blocks(blocks, [shape[1:] for shape in shapes], seen), (size,), own_shapes)
