@@ -33,12 +33,7 @@ def _conjugate(array: Array) -> Array:
 
 class JaxPullback(Pullback):
     def __init__(self, fn: Differentiable, primals: Arrays, variables: Arrays, watching: bool = False) -> None:
-        self._fn, self._primals, self._variables, self._watching = (
-            fn,
-            list(primals),
-            list(variables),
-            watching,
-        )
+        self._fn, self._primals, self._variables, self._watching = fn, list(primals), list(variables), watching
         self._watcher = _Watcher()
         self.outputs, self._pull, self.aux = self._record(fn)
 

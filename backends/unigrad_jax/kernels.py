@@ -1,6 +1,5 @@
 """The array operations of the factored path that the array API lacks, or does slowly."""
 
-import itertools
 import math
 from functools import partial
 from typing import Any
@@ -81,13 +80,10 @@ def patches(images: Array, window: Window) -> Array:
     padding[space] = [(before, after, 0) for before, after in window.padding]
     images = lax.pad(images, jnp.zeros((), images.dtype), padding)
     views = []
-    for offset in itertools.product(*map(range, window.kernel)):
-        starts, stops, strides = [0] * images.ndim, list(images.shape), [1] * images.ndim
-        for axis, (k, size, dilation) in enumerate(zip(offset, window.kernel, window.dilation, strict=True), first):
-            starts[axis] = k * dilation
-            stops[axis] -= (size - 1 - k) * dilation
-        strides[space] = window.stride
-        views.append(lax.slice(images, starts, stops, strides))
+    for where in window.slices(images.shape[space]):
+        axes = [slice(0, size, 1) for size in images.shape]
+        axes[space] = where
+        views.append(lax.slice(images, [a.start for a in axes], [a.stop for a in axes], [a.step for a in axes]))
     positions = math.prod(views[0].shape[space])
     if window.channels_last:
         return jnp.concat(views, axis=-1).reshape(len(images), positions, len(views) * images.shape[-1])

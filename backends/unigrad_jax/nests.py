@@ -27,10 +27,7 @@ def open_nest(value: object) -> tuple[Sequence[str], list[Any], Any] | None:
 
 def _flatten_grads(grads: Grads) -> tuple[list[tuple[Any, Any]], Any]:
     children = [(tree_util.DictKey(name), gradient) for name, gradient in grads.items()]
-    return [*children, (tree_util.GetAttrKey("sample_norms"), grads.sample_norms)], (
-        tuple(grads),
-        grads.source,
-    )
+    return [*children, (tree_util.GetAttrKey("sample_norms"), grads.sample_norms)], (tuple(grads), grads.source)
 
 
 def _unflatten_grads(static: Any, children: Sequence[Any]) -> Grads:

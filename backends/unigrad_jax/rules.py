@@ -3,14 +3,14 @@
 import math
 import string
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax.numpy as jnp
 from jax import lax
 from jax.extend.core import primitives
 
 from unigrad.contract.backend import Array
-from unigrad.contract.taps import Contraction, Convolution, Lookup, Tap, Window, contraction_equation
+from unigrad.contract.taps import Contraction, Convolution, Lookup, Tap, View, Window
 
 # `(the other operand, the output's cotangent) -> tap`, with the leading axes that a tap has.
 Describe = Callable[[Array, Array], Tap]
@@ -18,26 +18,10 @@ Describe = Callable[[Array, Array], Tap]
 _RESHAPES = (primitives.reshape_p, primitives.squeeze_p, primitives.broadcast_in_dim_p)
 
 
-class View(NamedTuple):
-    """`parameter.reshape(shape).transpose(axes)`, perhaps in a narrower floating dtype."""
-
-    position: int
-    parameter: Any  # Its shape and dtype.
-    shape: tuple[int, ...]
-    axes: tuple[int, ...]
-
-    @classmethod
-    def whole(cls, position: int, parameter: Any) -> "View":
-        return cls(position, parameter, parameter.shape, tuple(range(parameter.ndim)))
-
-    @property
-    def in_order(self) -> bool:
-        return self.axes == tuple(range(len(self.axes)))
-
-    def holds(self, dtype: Any) -> bool:
-        """Whether factors of this dtype lose nothing as the parameter's dtype."""
-        own = self.parameter.dtype
-        return dtype == own or (jnp.issubdtype(dtype, jnp.floating) and dtype.itemsize < own.itemsize)
+def _holds(view: View, dtype: Any) -> bool:
+    """Whether factors of this dtype lose nothing as the parameter's dtype. A view may have a narrower one."""
+    own = view.parameter.dtype
+    return dtype == own or (jnp.issubdtype(dtype, jnp.floating) and dtype.itemsize < own.itemsize)
 
 
 def follow(equation: Any, view: View) -> View | None:
@@ -46,10 +30,10 @@ def follow(equation: Any, view: View) -> View | None:
     if primitive is primitives.transpose_p:
         return view._replace(axes=tuple(view.axes[axis] for axis in params["permutation"]))
     if primitive in (primitives.copy_p, primitives.convert_element_type_p):
-        return view if view.holds(result.dtype) else None
+        return view if _holds(view, result.dtype) else None
     if primitive in _RESHAPES and view.in_order and result.size == math.prod(view.shape):
         transposes = primitive is primitives.reshape_p and params["dimensions"] is not None
-        return None if transposes else view._replace(shape=result.shape, axes=tuple(range(result.ndim)))
+        return None if transposes else view.reshaped(result.shape)
     return None
 
 
@@ -58,12 +42,12 @@ def match(equation: Any, operand: int, view: View) -> Describe | None:
     rule = _RULES.get(equation.primitive)
     if rule is None or not jnp.issubdtype(view.parameter.dtype, jnp.floating):
         return None
-    return rule(equation, operand, view) if view.holds(equation.outvars[0].aval.dtype) else None
+    return rule(equation, operand, view) if _holds(view, equation.outvars[0].aval.dtype) else None
 
 
 def _contraction(equation: Any, operand: int, view: View) -> Describe | None:
     other = equation.invars[1 - operand].aval
-    if not view.holds(other.dtype):
+    if not _holds(view, other.dtype):
         return None
     summed, batched = equation.params["dimension_numbers"]
     letters = iter(string.ascii_letters)
@@ -72,8 +56,7 @@ def _contraction(equation: Any, operand: int, view: View) -> Describe | None:
         right[j] = left[i]
     output = [left[i] for i in batched[0]] + [x for x in left if x not in right] + [x for x in right if x not in left]
     labels, weight = (left, right) if operand else (right, left)
-    stored = [weight[view.axes.index(axis)] for axis in range(len(weight))]
-    text = contraction_equation(f"{''.join(labels)},{''.join(stored)}->{''.join(output)}", other.shape, view.shape)
+    text = view.equation(f"{''.join(labels)},{''.join(weight)}->{''.join(output)}", other.shape)
     dtype = view.parameter.dtype
     return None if text is None else lambda a, g: Contraction(a.astype(dtype), g.astype(dtype), text)
 
@@ -110,7 +93,7 @@ def _convolution(equation: Any, operand: int, view: View) -> Describe | None:
 def _lookup(equation: Any, operand: int, view: View) -> Describe | None:
     params, shape = equation.params, view.parameter.shape
     numbers = params["dimension_numbers"]
-    whole_rows = view.in_order and view.shape == shape and params["slice_sizes"] == (1, *shape[1:])
+    whole_rows = view.as_stored and params["slice_sizes"] == (1, *shape[1:])
     if operand != 0 or len(shape) < 2 or not whole_rows or numbers.operand_batching_dims:
         return None
     if 0 not in numbers.start_index_map:

@@ -12,7 +12,7 @@ from jax import lax
 from jax.extend import core
 
 from unigrad.contract.backend import Array, Arrays, Gradients, OneSample, Watch
-from unigrad.contract.taps import Direct, Tap
+from unigrad.contract.taps import Direct, Tap, View
 from unigrad_jax import closures, jaxprs, rules
 from unigrad_jax.autograd import JaxPullback
 
@@ -41,7 +41,7 @@ class Program:
         self.steps: list[Step] = []
         self.sites: list[Site] = []
         self._use_rules = use_rules
-        self._views = {i: rules.View.whole(i, aval) for i, aval in enumerate(closed.in_avals[:variables])}
+        self._views = {i: View.whole(i, aval) for i, aval in enumerate(closed.in_avals[:variables])}
         self._untapped: set[int] = set()
         self.results = self._add(closed, list(range(len(self.values))))
         self._untapped.update(self._views[i].position for i in self.results if i in self._views)
@@ -70,7 +70,7 @@ class Program:
             numbers.update(zip(equation.outvars, outputs, strict=True))
         return read(jaxpr.outvars)
 
-    def _classify(self, equation: Any, views: Mapping[int, rules.View], outputs: list[int]) -> Site | None:
+    def _classify(self, equation: Any, views: Mapping[int, View], outputs: list[int]) -> Site | None:
         if len(views) == 1 and len(outputs) == 1 and self._use_rules:
             ((operand, view),) = views.items()
             if followed := rules.follow(equation, view):

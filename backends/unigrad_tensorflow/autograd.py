@@ -4,7 +4,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from unigrad.contract.backend import Arrays, Differentiable, Gradients, Pullback
+from unigrad.contract.backend import Arrays, Differentiable, Gradients, Pullback, pull_mapped
 from unigrad.errors import Defeated
 from unigrad_tensorflow import graphs, rules
 
@@ -35,14 +35,7 @@ class TapePullback(Pullback):
         given = [g for g in cotangents if g is not None]
         if tf.executing_eagerly() and given[0].shape[0] < graphs.ROWS_WORTH_A_TRACE:
             raise Defeated("so few rows take less time than tracing")
-        reached: list[bool] = []
-
-        def pull_one(rows: Arrays) -> Arrays:
-            gradients = self.pull(graphs.spread(rows, [g is not None for g in cotangents]))
-            reached[:] = [g is not None for g in gradients]
-            return [g for g in gradients if g is not None]
-
-        return graphs.spread(graphs.vectorise(pull_one, given), reached)
+        return pull_mapped(graphs.vectorise, self.pull, cotangents)
 
 
 def _stand_in(tape: Any, array: Any) -> Any:

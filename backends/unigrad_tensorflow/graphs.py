@@ -11,7 +11,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from unigrad.contract.backend import Arrays, Gradients
+from unigrad.contract.backend import Arrays
 from unigrad.errors import Defeated
 from unigrad_tensorflow import private
 
@@ -79,7 +79,7 @@ def unfused(product: Any) -> Any:
 
 def vectorise(fn: Callable[[Arrays], Arrays], batch: Arrays) -> Arrays:
     """`fn` on each row. It is built in a graph of our own, so that a failure leaves nothing in the user's."""
-    if not tf.executing_eagerly() and tf.compat.v1.get_default_graph() is getattr(_thread, "graph", None):
+    if not tf.executing_eagerly() and not is_foreign():
         return _map(fn, batch)
     function = trace(lambda: _map(fn, batch))
     if tf.executing_eagerly() and any(_has_fixed_seed(node) for node in private.inner_nodes(function.graph)):
@@ -137,9 +137,3 @@ def _quiet() -> Iterator[None]:
         yield
     finally:
         logger.removeFilter(keep)
-
-
-def spread(arrays: Arrays, present: list[bool]) -> Gradients:
-    """Puts back the `None`s that cannot pass through `vectorise`."""
-    remaining = iter(arrays)
-    return [next(remaining) if here else None for here in present]

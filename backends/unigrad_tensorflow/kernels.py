@@ -1,6 +1,5 @@
 """The operations that the factored path needs beyond the array API."""
 
-import itertools
 import math
 
 import tensorflow as tf
@@ -28,11 +27,5 @@ def patches(images: Array, window: Window) -> Array:
     """Channels come last in every tap of this backend. Slices are faster than `extract_patches`."""
     if any(map(any, window.padding)):
         images = tf.pad(images, [(0, 0), *window.padding, (0, 0)])
-    axes = list(zip(images.shape[1:-1], window.kernel, window.stride, window.dilation, strict=True))
-    positions = [(length - (k - 1) * d - 1) // s + 1 for length, k, s, d in axes]
-    slices = [
-        [slice(i * d, i * d + (count - 1) * s + 1, s) for i in range(k)]
-        for (_, k, s, d), count in zip(axes, positions, strict=True)
-    ]
-    seen = tf.concat([images[:, *where] for where in itertools.product(*slices)], -1)
-    return tf.reshape(seen, (-1, math.prod(positions), seen.shape[-1]))
+    seen = tf.concat([images[:, *where] for where in window.slices(images.shape[1:-1])], -1)
+    return tf.reshape(seen, (-1, math.prod(seen.shape[1:-1]), seen.shape[-1]))

@@ -1,11 +1,12 @@
 """Vectorises a one-sample pass, and reports what reaches each use of a weight."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
 import tensorflow as tf
 
-from unigrad.contract.backend import Array, Arrays, OneSample
+from unigrad.contract.backend import Array, Arrays, Gradients, OneSample, pull_mapped
 from unigrad.contract.taps import Tap
 from unigrad_tensorflow import graphs
 from unigrad_tensorflow.rules import gradient
@@ -57,21 +58,16 @@ def _uses(graph: Any, finder: Finder | None, variable: Any) -> list[Use]:
 
 def _pull_each(objective: Array, uses: list[Use]) -> list[Array | None]:
     """For each use, its cotangent from each element of the objective."""
-    reached: list[bool] = []
 
-    @tf.autograph.experimental.do_not_convert
-    def pull(cotangent: Array) -> Arrays:
+    def pull(cotangents: Gradients) -> Gradients:
         # Not a tape: that makes a loop return its intermediates in a form that cannot be vectorised.
-        gradients = gradient(tf.gradients, [objective], [use.output for use in uses], [cotangent])
-        reached[:] = [g is not None for g in gradients]
-        return [_shaped(g, use.shape) for g, use in zip(gradients, uses, strict=True) if g is not None]
+        gradients = gradient(tf.gradients, [objective], [use.output for use in uses], cotangents)
+        return [None if g is None else _shaped(g, use.shape) for g, use in zip(gradients, uses, strict=True)]
 
     count = objective.shape[0]
     if count == 1:
-        rows = [g[None] for g in pull(tf.ones(1, objective.dtype))]
-    else:
-        rows = tf.vectorized_map(pull, tf.eye(count, dtype=objective.dtype), warn=False)
-    return graphs.spread(rows, reached)
+        return [None if g is None else g[None] for g in pull([tf.ones(1, objective.dtype)])]
+    return pull_mapped(functools.partial(tf.vectorized_map, warn=False), pull, [tf.eye(count, dtype=objective.dtype)])
 
 
 def _shaped(array: Array, shape: Any) -> Array:

@@ -9,7 +9,16 @@ from typing import Any, NamedTuple
 
 import tensorflow as tf
 
-from unigrad.contract.taps import Contraction, Convolution, Direct, Lookup, Tap, Window, contraction_equation
+from unigrad.contract.taps import (
+    Contraction,
+    Convolution,
+    Direct,
+    Lookup,
+    Tap,
+    Window,
+    contraction_equation,
+    matmul_equation,
+)
 
 SHAPE_ONLY = ("Shape", "ShapeN", "Size", "Rank", "VariableShape", "StopGradient", "ZerosLike", "OnesLike")
 
@@ -29,23 +38,23 @@ def direct(source: Any, shape: Any = None) -> Use:
     return Use(source, None, lambda a, g: Direct(g), shape)
 
 
-class View(NamedTuple):
+class MergedView(NamedTuple):
     """A tensor whose axis `i` merges the axes `groups[i]` of the weight reshaped to `base`."""
 
     base: tuple[int, ...]
     groups: tuple[tuple[int, ...], ...]
 
     @staticmethod
-    def of(shape: Any) -> View:
-        return View(tuple(shape), tuple((axis,) for axis in range(len(shape))))
+    def of(shape: Any) -> MergedView:
+        return MergedView(tuple(shape), tuple((axis,) for axis in range(len(shape))))
 
     def in_order(self) -> bool:
         axes = [axis for group in self.groups for axis in group if self.base[axis] != 1]
         return axes == sorted(axes)
 
-    def reshaped(self, shape: Any) -> View | None:
+    def reshaped(self, shape: Any) -> MergedView | None:
         if self.in_order():
-            return View.of(shape)
+            return MergedView.of(shape)
         axes = [axis for group in self.groups for axis in group if self.base[axis] != 1]
         groups = []
         for size in shape:
@@ -55,7 +64,7 @@ class View(NamedTuple):
             if not group or math.prod(self.base[axis] for axis in group) != size:
                 return None
             groups.append(tuple(group))
-        return View(self.base, tuple(groups))
+        return MergedView(self.base, tuple(groups))
 
 
 class Finder:
@@ -83,9 +92,9 @@ class Finder:
 
     def of_tensor(self, weight: Any) -> list[Use] | None:
         """`None` unless a rule covers every use."""
-        return self._follow(weight, View.of(weight.shape), tuple(weight.shape))
+        return self._follow(weight, MergedView.of(weight.shape), tuple(weight.shape))
 
-    def _follow(self, tensor: Any, view: View, shape: tuple[int, ...]) -> list[Use] | None:
+    def _follow(self, tensor: Any, view: MergedView, shape: tuple[int, ...]) -> list[Use] | None:
         if hasattr(tensor, "unigrad_use"):
             return [tensor.unigrad_use] if view.in_order() else None
         uses = []
@@ -104,17 +113,17 @@ class Finder:
         return uses
 
 
-def _viewed(op: Any, view: View) -> View | None:
+def _viewed(op: Any, view: MergedView) -> MergedView | None:
     if op.type == "Identity" or (op.type == "Cast" and op.outputs[0].dtype.is_floating):
         return view
     if op.type in ("Reshape", "ExpandDims", "Squeeze"):
         return view.reshaped(op.outputs[0].shape)
     if op.type == "Transpose" and (order := tf.get_static_value(op.inputs[1])) is not None:
-        return View(view.base, tuple(view.groups[axis] for axis in order))
+        return MergedView(view.base, tuple(view.groups[axis] for axis in order))
     return None
 
 
-def _linear(op: Any, position: int, view: View, shape: tuple[int, ...]) -> Use | None:
+def _linear(op: Any, position: int, view: MergedView, shape: tuple[int, ...]) -> Use | None:
     if op.type in ("MatMul", "BatchMatMul", "BatchMatMulV2", "BatchMatMulV3"):
         return _contraction(op, position, view, _matmul_equation(op))
     if op.type == "Einsum" and len(op.inputs) == 2:
@@ -129,15 +138,10 @@ def _linear(op: Any, position: int, view: View, shape: tuple[int, ...]) -> Use |
 
 def _matmul_equation(op: Any) -> str:
     flags = ("transpose_a", "transpose_b") if op.type == "MatMul" else ("adj_x", "adj_y")
-    batch = string.ascii_uppercase[: op.outputs[0].shape.rank - 2]
-    left, right = (
-        batch[len(batch) + 2 - tensor.shape.rank :] + (labels[::-1] if op.get_attr(flag) else labels)
-        for tensor, flag, labels in zip(op.inputs, flags, ("ij", "jk"), strict=True)
-    )
-    return f"{left},{right}->{batch}ik"
+    return matmul_equation(op.inputs[0].shape.rank, op.inputs[1].shape.rank, list(map(op.get_attr, flags)))
 
 
-def _contraction(op: Any, position: int, view: View, equation: str) -> Use | None:
+def _contraction(op: Any, position: int, view: MergedView, equation: str) -> Use | None:
     operand, operands, output = op.inputs[1 - position], *equation.split("->")
     labels = operands.split(",")
     explicit = contraction_equation(

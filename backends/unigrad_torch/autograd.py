@@ -8,7 +8,7 @@ import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.overrides import TorchFunctionMode
 
-from unigrad.contract.backend import Arrays, Differentiable, Gradients, Pullback
+from unigrad.contract.backend import Arrays, Differentiable, Gradients, Pullback, pull_mapped
 from unigrad.errors import UnsupportedError
 from unigrad_torch import private
 from unigrad_torch.repairs import repairs
@@ -81,17 +81,8 @@ def escapes(outputs: Arrays, variables: Arrays, values: Arrays, since: int = 0) 
 
 
 def pull_stacked(pull: Callable[[Gradients], Gradients], cotangents: Gradients) -> Gradients:
-    reached: list[bool] = []
-
-    def one(*present: Any) -> Arrays:
-        remaining = iter(present)
-        gradients = pull([None if cotangent is None else next(remaining) for cotangent in cotangents])
-        reached[:] = [gradient is not None for gradient in gradients]
-        return [gradient for gradient in gradients if gradient is not None] or [present[0]]
-
     with private.quiet_vmap():
-        stacked = iter(torch.func.vmap(one, randomness="same")(*(c for c in cotangents if c is not None)))
-    return [next(stacked) if hit else None for hit in reached]
+        return pull_mapped(lambda fn, batch: torch.func.vmap(fn, randomness="same")(batch), pull, cotangents)
 
 
 class GraphPullback(Pullback):

@@ -2,27 +2,23 @@
 
 from __future__ import annotations
 
-import string
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 import torch
 import torch.nn.functional as F
 
-from unigrad.contract.taps import Contraction, Convolution, Direct, Lookup, Tap, Window, contraction_equation
+from unigrad.contract.taps import Contraction, Convolution, Direct, Lookup, Tap, View, Window, matmul_equation
 
 if TYPE_CHECKING:
-    from unigrad_torch.tap import Tapping, View
+    from unigrad_torch.tap import Tapping
 
 
-def _contraction(equation: str, a: Any, weight: Any, view: View) -> Callable[[Any, Any], Tap] | None:
-    full = contraction_equation(equation, a.shape, weight.shape)
-    if full is None or a.is_complex() or a.layout != torch.strided:
+def _contraction(equation: str, a: Any, view: View) -> Callable[[Any, Any], Tap] | None:
+    explicit = view.equation(equation, a.shape)
+    if explicit is None or a.is_complex() or a.layout != torch.strided:
         return None
-    left, _, rest = full.partition(",")
-    labels, _, output = rest.partition("->")
-    stored = "".join(labels[view.axes.index(axis)] for axis in range(len(labels)))
-    return lambda a, g: Contraction(a, g, f"{left},{stored}->{output}")
+    return lambda a, g: Contraction(a, g, explicit)
 
 
 def _summed(g: Any, axes: range) -> Any:
@@ -38,7 +34,7 @@ def linear(mode: Tapping, func: Any, input: Any, weight: Any, bias: Any = None) 
     view = mode.view(weight)
     if mode.view(input) or mode.is_batched(weight) or weight.ndim != 2:
         return None
-    make = view and _contraction("...i,oi->...o", input, weight, view)
+    make = view and _contraction("...i,oi->...o", input, view)
     if view and not make:
         return None
     if not _fusable(mode, bias, len(weight)):
@@ -64,11 +60,7 @@ def matmul(mode: Tapping, func: Any, input: Any, other: Any, **unknown: Any) -> 
         input, other = other, input
     if mode.view(other) and other.ndim == 2:
         return linear(mode, func, input, mode.again(torch.t, other))
-    # Leading axes broadcast from the right, and a vector has no axis of its own in the result.
-    lead = string.ascii_uppercase[: max(input.ndim, other.ndim, 2) - 2]
-    left = "j" if input.ndim == 1 else lead[len(lead) - input.ndim + 2 :] + "ij"
-    right = "j" if other.ndim == 1 else lead[len(lead) - other.ndim + 2 :] + "jk"
-    return einsum(mode, func, f"{left},{right}->{lead}{'i' * (input.ndim > 1)}{'k' * (other.ndim > 1)}", input, other)
+    return einsum(mode, func, matmul_equation(input.ndim, other.ndim), input, other)
 
 
 def einsum(mode: Tapping, func: Any, equation: Any, *operands: Any) -> Any:
@@ -83,7 +75,7 @@ def einsum(mode: Tapping, func: Any, equation: Any, *operands: Any) -> Any:
     order = slice(None, None, -1 if mode.view(operands[0]) else 1)
     (a, weight), equation = operands[order], ",".join(given.split(",")[order]) + arrow + output
     view = mode.view(weight)
-    make = view and _contraction(equation, a, weight, view)
+    make = view and _contraction(equation, a, view)
     if not make:
         return None
     result = torch.einsum(equation, a, mode.shared(weight))
@@ -132,8 +124,8 @@ def embedding(
     mode: Tapping, func: Any, input: Any, weight: Any, padding_idx: int | None = None, max_norm: float | None = None,
     norm_type: float = 2.0, scale_grad_by_freq: bool = False, sparse: bool = False,
 ) -> Any:  # fmt: skip
-    view = mode.lookup_view(weight)
-    if not view or max_norm is not None or scale_grad_by_freq:
+    view = mode.view(weight)
+    if not (view and view.as_stored) or max_norm is not None or scale_grad_by_freq:
         return None
     padding = None if padding_idx is None else padding_idx % len(weight)
 
@@ -145,8 +137,8 @@ def embedding(
 
 
 def index(mode: Tapping, func: Any, weight: Any, indices: Any) -> Any:
-    view = mode.lookup_view(weight)
-    if not view or not torch.is_tensor(indices) or indices.dtype not in (torch.int32, torch.int64):
+    view = mode.view(weight)
+    if not (view and view.as_stored and torch.is_tensor(indices) and indices.dtype in (torch.int32, torch.int64)):
         return None
     indices, size = mode.whole(indices), len(weight)
     return mode.record(mode.shared(weight)[indices], indices, [(view, lambda a, g: Lookup(a % size, g))])

@@ -9,7 +9,7 @@ import torch
 from torch.autograd.graph import get_gradient_edge
 
 from unigrad.contract.backend import Arrays, Gradients, OneSample
-from unigrad.contract.taps import Direct, Tap
+from unigrad.contract.taps import Direct, Tap, View
 from unigrad.errors import Defeated
 from unigrad_torch import private, rules
 from unigrad_torch.autograd import escapes, pull_stacked, recording, stand_in, substituted, twice_differentiable
@@ -29,20 +29,9 @@ _RESHAPES = {
 _CASTS = {_Tensor.to, _Tensor.contiguous, _Tensor.float, _Tensor.double, _Tensor.type_as}
 
 
-class View(NamedTuple):
-    """A parameter, reshaped to `shape` and then permuted by `axes`."""
-
-    position: int
-    shape: tuple[int, ...]
-    axes: tuple[int, ...]
-
-    @property
-    def in_order(self) -> bool:
-        return self.axes == tuple(range(len(self.axes)))
-
-    def of(self, tensor: Any) -> Any:
-        tensor = tensor if tensor.shape == self.shape else tensor.reshape(self.shape)
-        return tensor if self.in_order else tensor.permute(self.axes)
+def _as_viewed(view: View, tensor: Any) -> Any:
+    tensor = tensor if tensor.shape == view.shape else tensor.reshape(view.shape)
+    return tensor if view.in_order else tensor.permute(view.axes)
 
 
 class _Site(NamedTuple):
@@ -58,8 +47,8 @@ class _Site(NamedTuple):
 class Tapping(Vectorised):
     def __init__(self, variables: Arrays, values: Arrays, use_rules: bool) -> None:
         super().__init__()
-        self._variables, self._values, self._use_rules = variables, values, use_rules
-        self._views = {id(x): View(i, tuple(x.shape), tuple(range(x.ndim))) for i, x in enumerate(variables)}
+        self._values, self._use_rules = values, use_rules
+        self._views = {id(x): View.whole(i, x) for i, x in enumerate(variables)}
         self._kept: Arrays = []  # So that no view's id is used again.
         self._copies: dict[int, Any] = {}
         self.copied: dict[int, Any] = {}  # The copies that something was computed from.
@@ -91,11 +80,6 @@ class Tapping(Vectorised):
     def view(self, value: Any) -> View | None:
         return self._views.get(id(value))
 
-    def lookup_view(self, value: Any) -> View | None:
-        """The view of a parameter that is as it is stored, so that its rows are the parameter's."""
-        view = self.view(value)
-        return view if view and view.in_order and view.shape == self._variables[view.position].shape else None
-
     def again(self, func: Any, *args: Any) -> Any:
         """An operation within a rule, followed like one of the model's."""
         return self.__torch_function__(func, (), args)
@@ -103,7 +87,7 @@ class Tapping(Vectorised):
     def shared(self, value: Any) -> Any:
         """A parameter as all samples share it. Its gradient is never asked for."""
         view = self.view(value)
-        return view.of(self._values[view.position]) if view else value
+        return _as_viewed(view, self._values[view.position]) if view else value
 
     def per_sample(self, value: Any) -> Any:
         """A parameter as each sample's own, for the general path."""
@@ -113,7 +97,7 @@ class Tapping(Vectorised):
         if view.position not in self._copies:
             own = self._values[view.position]
             self._copies[view.position] = own.expand(self.size, *own.shape)
-        return view.of(private.batched(self._copies[view.position], self.level))
+        return _as_viewed(view, private.batched(self._copies[view.position], self.level))
 
     def record(self, output: Any, operand: Any, uses: list[tuple[View | None, Any]], shape: Any = None) -> Any:
         """Note that `output`, which holds all samples, came from `operand`. Returns it as one sample's."""
@@ -137,7 +121,7 @@ class Tapping(Vectorised):
             result, view = func(*args, **kwargs), view._replace(axes=tuple(size - 2 for size in sizes))
         elif func in _RESHAPES and view.in_order:
             result = func(*args, **kwargs)
-            view = View(view.position, tuple(result.shape), tuple(range(result.ndim)))
+            view = view.reshaped(result.shape)
         else:
             return None
         self._views[id(result)] = view

@@ -13,7 +13,7 @@ from tensorflow.python.eager import context
 from tensorflow.python.framework import op_callbacks
 
 import unigrad as ug
-from unigrad_tensorflow import compiler
+from unigrad.prepared import contest
 
 X = np.float32([[1, 2], [3, 4], [5, 6]])
 
@@ -261,14 +261,14 @@ def test_a_tensor_parameter_in_a_closure_counts_when_prepared():
 
 
 def test_xla_gives_the_same_values_and_still_refuses_a_bad_index(monkeypatch):
-    times = iter([1.0, 0.0])
-    monkeypatch.setattr(compiler, "_best_time", lambda *_: next(times))
+    verdicts = iter([True])
+    monkeypatch.setattr(contest, "is_faster", lambda *_: next(verdicts))
     table = tf.Variable(tf.ones((3, 2)))
     step = ug.prepare(ug.per_sample_grad, ug.Functional(lambda w, ids: tf.gather(w, ids) ** 2, table))
     for scale in range(1, 5):
         table.assign(scale * tf.ones((3, 2)))
         assert_allclose(step(np.int32([[0, 0], [1, 2]]))["params"][..., 0], scale * np.array([[4, 0, 0], [0, 2, 2]]))
-    assert next(times, None) is None
+    assert next(verdicts, None) is None
     with pytest.raises(tf.errors.InvalidArgumentError, match="not in"):
         step(np.int32([[0, 3], [1, 2]]))
 

@@ -54,6 +54,24 @@ class Pullback(ABC):
         return None
 
 
+def pull_mapped(
+    vmap: Callable[[Callable[[Arrays], Arrays], Arrays], Arrays],
+    pull: Callable[[Gradients], Gradients],
+    cotangents: Gradients,
+) -> Gradients:
+    """`pull_many`, from a vectoriser that takes no `None` in or out."""
+    reached: list[bool] = []
+
+    def pull_one(row: Arrays) -> Arrays:
+        remaining = iter(row)
+        gradients = pull([None if cotangent is None else next(remaining) for cotangent in cotangents])
+        reached[:] = [gradient is not None for gradient in gradients]
+        return [gradient for gradient in gradients if gradient is not None] or [row[0]]
+
+    stacked = iter(vmap(pull_one, [cotangent for cotangent in cotangents if cotangent is not None]))
+    return [next(stacked) if hit else None for hit in reached]
+
+
 class Backend(ABC):
     """One framework. The core falls back from an optional method on any exception; `Defeated` says why."""
 

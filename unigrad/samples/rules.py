@@ -15,9 +15,7 @@ def factorise(backend: Backend, taps: Sequence[Tap], parameter: Array) -> Factor
     """The sum of the taps, in full where that is smaller than its factors or cannot be avoided."""
     if not taps:
         return None
-    dtype, parts = backend.dtype(parameter), []
-    for tap in taps:
-        parts.append(_factors(backend, tap, backend.shape(parameter), dtype))
+    parts = [_factors(backend, tap, backend.shape(parameter), backend.dtype(parameter)) for tap in taps]
     if len(parts) == 1:
         return parts[0]
     if all(isinstance(part, Factored) and part.layout == parts[0].layout for part in parts):  # type: ignore[union-attr]
@@ -39,11 +37,8 @@ def _factors(backend: Backend, tap: Tap, shape: tuple[int, ...], dtype: str) -> 
         a = xp.reshape(a, (samples, *own))
     if isinstance(tap, Lookup):
         length, width = arrays.size(backend, a) // samples, size // shape[0]
-        term = Outer(
-            xp.reshape(backend.cast(a, "int32"), (samples, length)),
-            xp.reshape(g, (samples, length, width)),
-            True,
-        )
+        places = xp.reshape(backend.cast(a, "int32"), (samples, length))
+        term = Outer(places, xp.reshape(g, (samples, length, width)), one_hot=True)
         return _compact(backend, Factored((term,), Layout(1, shape[0], width), samples))
     if isinstance(tap, Contraction):
         operands, _, output = tap.equation.partition("->")
