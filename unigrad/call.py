@@ -159,7 +159,7 @@ class Call:
     def _convert(self) -> None:
         data = self.data
         self.trail.plain &= not any(isinstance(leaf, np.ndarray | np.generic) for leaf in data.leaves)
-        self.trail.plain &= data.masks.start == data.masks.stop
+        self.trail.plain &= not data.masks
         data.convert(self.graph)
         self._labels = losses.read_labels(self.backend, self.loss, data.targets.nest(data.leaves))
         self.all_count = self._labels is not None and self._labels.all_count
@@ -236,7 +236,7 @@ class Call:
     def _run(self, point: Point, on_layer: LayerHook | None) -> tuple[Any, dict[int, Array]]:
         capture = None if self.output is None else LayerCapture(self.models, [self.output])
         inputs = self._protected(point.leaves[: self.data.inputs.stop])
-        if self.data.masks.stop > self.data.masks.start:
+        if self.data.masks:
             masks.attach(self.backend, inputs, self.data.masks.nest(point.leaves))
         args, kwargs = self.data.arguments(inputs)
         hook = capture or on_layer

@@ -123,6 +123,7 @@ class TensorFlowBackend(Backend):
     def log_softmax(self, array: Array) -> Array:
         return tf.nn.log_softmax(array)
 
+    cross_entropies: Any = staticmethod(kernels.cross_entropies)
     outer_product: Any = staticmethod(kernels.outer_product)
     scatter_rows: Any = staticmethod(kernels.scatter_rows)
     patches: Any = staticmethod(kernels.patches)

@@ -9,6 +9,13 @@ from unigrad.contract.taps import Window
 from unigrad_tensorflow import graphs
 
 
+def cross_entropies(logits: Array, labels: Array) -> Array:
+    """One operation, where the gradient of a gather would take dozens."""
+    places = labels if labels.dtype in (tf.int32, tf.int64) else tf.cast(labels, tf.int32)
+    last = tf.cast(tf.shape(logits)[1] - 1, places.dtype) if logits.shape[1] is None else logits.shape[1] - 1
+    return tf.nn.sparse_softmax_cross_entropy_with_logits(tf.maximum(tf.minimum(places, last), 0), logits)
+
+
 def outer_product(rows: Array, columns: Array) -> Array:
     if rows.shape[1] == 1:
         return tf.reshape(rows, (-1, rows.shape[2], 1)) * columns

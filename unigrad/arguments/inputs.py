@@ -48,7 +48,8 @@ class Data:
         self.inputs = self._add(dict(inputs) if isinstance(inputs, Mapping) else inputs)
         self.targets = self._add(targets)
         found = masks.find(backend, self.leaves[: self.inputs.stop])
-        self.masks = self._add({i: BatchAxis(mask, self.axes[i]) for i, mask in found.items()} if found else ())
+        marked = {i: BatchAxis(mask, self.axes[i]) for i, mask in found.items()}
+        self.masks = self._add(marked) if marked else None
         self.vector = self._add(dict(vector) if isinstance(vector, Grads) else vector)  # Without its norms.
         self.like = next((leaf for leaf in self.leaves if backend.is_array(leaf)), None)
         given = self.leaves[: self.inputs.stop]

@@ -153,16 +153,17 @@ def _cross_entropy(backend: Backend, logits: Array, targets: Array, all_count: b
             f"got {arrays.describe(backend, targets)}. The classes are on the output's last axis."
         )
     classes = shape[-1]
-    scores = backend.log_softmax(logits if len(shape) == 2 else xp.reshape(logits, (-1, classes)))
+    logits = logits if len(shape) == 2 else xp.reshape(logits, (-1, classes))
     if soft:
+        scores = backend.log_softmax(logits)
         weights = xp.reshape(backend.cast(targets, backend.dtype(scores)), (-1, classes))
         absent = xp.logical_and(
             xp.equal(weights, xp.zeros_like(weights)), xp.less(scores, xp.zeros_like(scores) - 1e30)
         )
         return -xp.mean(xp.sum(weights * xp.where(absent, 0.0, scores), axis=1)), None  # 0 * log 0 is 0.
-    labels = xp.reshape(targets, (-1, 1))
-    picked = xp.take_along_axis(scores, xp.clip(backend.cast(labels, "int32"), 0, classes - 1), axis=1)
-    return -xp.mean(picked) if all_count else _masked_mean(backend, -picked, labels, classes), classes
+    labels = targets if len(given) == 1 else xp.reshape(targets, (-1,))
+    losses = backend.cross_entropies(logits, labels)
+    return xp.mean(losses) if all_count else _masked_mean(backend, losses, labels, classes), classes
 
 
 def _masked_mean(backend: Backend, losses: Array, labels: Array, classes: int) -> Array:

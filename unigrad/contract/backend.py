@@ -256,6 +256,12 @@ class Backend(ABC):
     def log_softmax(self, array: Array) -> Array:
         """Over the last axis of a matrix."""
 
+    def cross_entropies(self, logits: Array, labels: Array) -> Array:
+        """`(N, C), (N,) -> (N,)`. A label out of range must not raise; its row's value is not used."""
+        xp = self.xp
+        places = xp.reshape(xp.clip(self.cast(labels, "int32"), 0, self.shape(logits)[1] - 1), (-1, 1))
+        return -xp.reshape(xp.take_along_axis(self.log_softmax(logits), places, axis=1), (-1,))
+
     def squared_norms(self, matrix: Array) -> Array:
         """Of each row. Worth replacing if the framework can skip the temporary array."""
         if self.dtype(matrix).startswith("complex"):

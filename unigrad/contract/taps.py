@@ -113,7 +113,7 @@ def contraction_equation(equation: str, a: Sequence[int], weight: Sequence[int])
     left, _, right = operands.partition(",")
     if not arrow or "." in right or "," in right:
         return None
-    spare = "".join(label for label in string.ascii_letters if label not in equation)
+    spare = string.ascii_letters.translate(dict.fromkeys(map(ord, equation)))
     leading = spare[: len(a) - len(left.replace("...", ""))] if "..." in left else ""
     left, output = left.replace("...", leading), output.replace("...", leading)
     if len(left) != len(a) or len(right) != len(weight) or len({*left}) < len(a) or len({*right}) < len(weight):

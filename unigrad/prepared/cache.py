@@ -80,7 +80,7 @@ class Prepared:
         given = [leaves[i] for i in positions]
         if not all(map(backend.is_concrete, given)):
             return fn(point)  # The caller is compiling already.
-        described = tuple(describe(backend, leaf) for leaf in (*leaves, *point.arrays))
+        described = tuple(_describe(backend, leaf) for leaf in (*leaves, *point.arrays))
         key = (key, static_key(loss), self._modes, self._models.identity, described)
         found = self.recall(key)
         if found is False:
@@ -119,7 +119,7 @@ class Prepared:
         return result
 
 
-def describe(backend: Backend, leaf: Any) -> Hashable:
+def _describe(backend: Backend, leaf: Any) -> Hashable:
     """What a compiled function is made for."""
     if backend.is_array(leaf):
         return backend.shape(leaf), leaf.dtype

@@ -13,7 +13,7 @@ from unigrad.arguments import losses, masks
 from unigrad.call import Call, is_nested
 from unigrad.contract.backend import Arrays
 from unigrad.errors import Defeated
-from unigrad.prepared.cache import Prepared, Trail, describe
+from unigrad.prepared.cache import Prepared, Trail
 
 
 class Replay:
@@ -38,7 +38,8 @@ class Replay:
         self._results = [sources[id(origins[id(array)])] for array in self._packer.pack(result)]
 
     def _describe(self, arrays: Arrays) -> list[Any]:
-        return [describe(self._backend, array) for array in arrays]
+        shape = self._backend.shape
+        return [(shape(array), array.dtype) for array in arrays]
 
     def __call__(self, prepared: Prepared, given: Arrays) -> Any:
         """`NotImplemented` if anything differs from the recorded call."""

@@ -39,7 +39,7 @@ class Batch:
         self.backend, self.point, self._first_index = call.backend, call.point, first_index
         self._prepared = None if call.graph else call.prepared
         data, sizes, axes = call.data, {}, []
-        for i, (leaf, axis) in enumerate(zip(data.leaves[: data.masks.stop], data.axes, strict=False)):
+        for i, (leaf, axis) in enumerate(zip(data.leaves[: data.vector.start], data.axes, strict=False)):
             if axis is None:
                 continue
             if not self.backend.is_array(leaf):

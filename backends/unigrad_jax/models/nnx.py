@@ -1,6 +1,7 @@
 """Flax NNX modules, and Variables on their own. A pass runs on a copy, so the model itself is never touched."""
 
-from collections.abc import Collection, Hashable, Iterable, Iterator, Mapping
+import functools
+from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
@@ -29,6 +30,7 @@ class NnxModule(Module):
         self._layers: dict[str, Any] = {}
         self._branches: dict[int, list[Any]] = {}  # By `id`, the nodes to copy, and their keys that lead on.
         self._holders: list[tuple[Any, Collection[Any]]] = []
+        self._readers: list[Callable[[], Any]] = []
         self._visit(model, "", (None, None), ())
 
     def _visit(self, node: Any, name: str, owner: tuple[Any, Any], above: tuple[int, ...]) -> bool:
@@ -36,11 +38,13 @@ class NnxModule(Module):
         if isinstance(node, nnx.Variable):
             if _is_array_like(node.get_raw_value(), node, name):
                 self.slots.append(Slot(name, _role(node), node))
+                self._readers.append(node.get_raw_value)
                 self._owners.append(owner)
             return True
         if isinstance(node, _ARRAYS):
             if bare := isinstance(node, jax.Array) and isinstance(owner[0], nnx.Pytree):
                 self.slots.append(Slot(name, "state", node))
+                self._readers.append(functools.partial(getattr, *owner))
                 self._owners.append(owner)
             return bare
         if id(node) in above:
@@ -60,11 +64,7 @@ class NnxModule(Module):
         return needed
 
     def read(self) -> Arrays:
-        raw = (
-            slot.origin.get_raw_value() if isinstance(slot.origin, nnx.Variable) else vars(owner)[key]
-            for slot, (owner, key) in zip(self.slots, self._owners, strict=True)
-        )
-        return [value if isinstance(value, jax.Array) else jnp.asarray(value) for value in raw]
+        return [value if isinstance(value := read(), jax.Array) else jnp.asarray(value) for read in self._readers]
 
     def write(self, values: Mapping[int, Array]) -> Any:
         for position, value in values.items():
