@@ -12,14 +12,15 @@ from unigrad.contract.backend import Array, Arrays, Backend, Differentiable, One
 from unigrad.contract.module import Module
 from unigrad.contract.taps import Convolution, Tap, Window
 from unigrad.errors import ArgumentError, UnigradError, UnsupportedError
-from unigrad_mxnet import intercept, kernels, namespace, operators, private
-from unigrad_mxnet.autograd import record
-from unigrad_mxnet.compiling import Compiled
-from unigrad_mxnet.modules import GluonModule, overwrite
+from unigrad_mxnet import intercept, kernels, namespace, private
+from unigrad_mxnet.gluon.modules import GluonModule, overwrite
 from unigrad_mxnet.private import NDArray, mx
-from unigrad_mxnet.tap import tap
-from unigrad_mxnet.tape import recording, session
-from unigrad_mxnet.vectorise import vmap
+from unigrad_mxnet.runtime import operators
+from unigrad_mxnet.runtime.session import recording, session
+from unigrad_mxnet.transforms.autograd import record
+from unigrad_mxnet.transforms.compiling import Compiled
+from unigrad_mxnet.transforms.tap import tap
+from unigrad_mxnet.transforms.vectorise import vmap
 
 
 class MXNetBackend(Backend):

@@ -9,10 +9,13 @@ from unigrad.contract.inspector import Inspector
 from unigrad.diagnosis.flow import FLAT, PICKS, TO_INTEGER, Flow
 from unigrad.diagnosis.inspectors import patched
 from unigrad.porting.form import Layer
-from unigrad_mxnet import intercept, operators, private, repairs
+from unigrad_mxnet import intercept, private
 from unigrad_mxnet.describe import CONVOLUTIONS, describe, nn
 from unigrad_mxnet.private import NDArray, mx
-from unigrad_mxnet.tape import Attrs, current, session, standing_in
+from unigrad_mxnet.rules import repairs
+from unigrad_mxnet.runtime import operators
+from unigrad_mxnet.runtime.session import current, session, standing_in
+from unigrad_mxnet.runtime.tape import Attrs
 
 
 class MXNetInspector(Inspector):

@@ -6,12 +6,15 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
-from unigrad_mxnet import hybrid, private, repairs
-from unigrad_mxnet.lowering import WHERE_WRONG
-from unigrad_mxnet.operators import cut, in_call, op, tape
+from unigrad_mxnet import private
+from unigrad_mxnet.gluon import hybrid
 from unigrad_mxnet.private import Array, NDArray, Patch, mx
-from unigrad_mxnet.tape import Tape, Trace, current, recording, session, untraced
-from unigrad_mxnet.variables import anchored
+from unigrad_mxnet.rules import repairs
+from unigrad_mxnet.rules.lowering import WHERE_WRONG
+from unigrad_mxnet.runtime.operators import cut, in_call, op, tape
+from unigrad_mxnet.runtime.session import current, recording, session, untraced
+from unigrad_mxnet.runtime.tape import Tape, Trace
+from unigrad_mxnet.runtime.variables import anchored
 
 # Calls lend handles to arrays that other threads' calls would read, so they take turns.
 _turn = threading.RLock()

@@ -6,10 +6,11 @@ from unigrad import host, memory
 from unigrad.contract.taps import Convolution, Window
 from unigrad_mxnet import namespace as xp
 from unigrad_mxnet import private
-from unigrad_mxnet.operators import arange, cast, cut, dtype_of, emit, full_like, op, reshape, tape
 from unigrad_mxnet.private import Array, mx
-from unigrad_mxnet.tape import Shape, session
-from unigrad_mxnet.windows import Geometry, unfold
+from unigrad_mxnet.rules.windows import Geometry, unfold
+from unigrad_mxnet.runtime.operators import arange, cast, cut, dtype_of, emit, full_like, op, reshape, tape
+from unigrad_mxnet.runtime.session import session
+from unigrad_mxnet.runtime.tape import Shape
 
 _MANY_CLASSES = 256
 

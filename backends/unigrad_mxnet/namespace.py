@@ -10,9 +10,9 @@ from typing import Any
 
 import numpy as np
 
-from unigrad_mxnet import repairs
-from unigrad_mxnet.operators import cast, constant, dtype_name, dtype_of, full, full_like, is_float, op, reshape
 from unigrad_mxnet.private import Array, NDArray, mx
+from unigrad_mxnet.rules import repairs
+from unigrad_mxnet.runtime.operators import cast, constant, dtype_name, dtype_of, full, full_like, is_float, op, reshape
 
 Axis = int | tuple[int, ...] | None
 float32, float64, int32 = np.float32, np.float64, np.int32

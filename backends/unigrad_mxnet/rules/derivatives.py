@@ -10,10 +10,20 @@ from typing import Any
 
 from unigrad_mxnet import namespace as xp
 from unigrad_mxnet import private
-from unigrad_mxnet.operators import RESHAPES, arange, cast, constant, full_like, op, permutation, reduced_axes, reshape
 from unigrad_mxnet.private import Array
-from unigrad_mxnet.tape import Node
-from unigrad_mxnet.windows import Geometry, fold, unfold
+from unigrad_mxnet.rules.windows import Geometry, fold, unfold
+from unigrad_mxnet.runtime.operators import (
+    RESHAPES,
+    arange,
+    cast,
+    constant,
+    full_like,
+    op,
+    permutation,
+    reduced_axes,
+    reshape,
+)
+from unigrad_mxnet.runtime.tape import Node
 
 # `(node, position of the input, cotangent) -> gradient`, or `None` for options that the rule does not cover.
 Rule = Callable[[Node, int, Any], Array | None]

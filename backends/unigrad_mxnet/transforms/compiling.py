@@ -7,13 +7,14 @@ from typing import Any, NamedTuple
 from unigrad.contract.backend import Arrays, Stage
 from unigrad.errors import Defeated
 from unigrad_mxnet import private
-from unigrad_mxnet.autograd import backward
 from unigrad_mxnet.intercept import scope, tracing
-from unigrad_mxnet.operators import cut
 from unigrad_mxnet.private import Array, mx
-from unigrad_mxnet.simplify import backward_paths, simplified
-from unigrad_mxnet.tape import Node, Shape, current, recording, session
-from unigrad_mxnet.variables import mark
+from unigrad_mxnet.runtime.operators import cut
+from unigrad_mxnet.runtime.session import current, recording, session
+from unigrad_mxnet.runtime.tape import Node, Shape
+from unigrad_mxnet.runtime.variables import mark
+from unigrad_mxnet.transforms.autograd import backward
+from unigrad_mxnet.transforms.simplify import backward_paths, simplified
 
 # Their backward pass hands one array to several operands.
 _SHARING = ("elemwise_add", "add_n")

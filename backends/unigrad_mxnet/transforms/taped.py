@@ -2,13 +2,14 @@
 
 from unigrad.contract.backend import Arrays, Differentiable, Gradients, Pullback
 from unigrad.errors import UnsupportedError
-from unigrad_mxnet.derivatives import RULES, SPLITS
 from unigrad_mxnet.intercept import scope, tracing
-from unigrad_mxnet.lowering import LOWERINGS
-from unigrad_mxnet.operators import full_like, op
 from unigrad_mxnet.private import Array
-from unigrad_mxnet.tape import Node, current, recording, session
-from unigrad_mxnet.vectorise import vmap
+from unigrad_mxnet.rules.derivatives import RULES, SPLITS
+from unigrad_mxnet.rules.lowering import LOWERINGS
+from unigrad_mxnet.runtime.operators import full_like, op
+from unigrad_mxnet.runtime.session import current, recording, session
+from unigrad_mxnet.runtime.tape import Node
+from unigrad_mxnet.transforms.vectorise import vmap
 
 
 def _unsupported(what: str) -> UnsupportedError:

@@ -13,11 +13,11 @@ import numpy as np
 
 from unigrad_mxnet import namespace as xp
 from unigrad_mxnet import private
-from unigrad_mxnet.derivatives import BINARY, SLOPES, as_matrices
-from unigrad_mxnet.operators import RESHAPES, arange, cast, emit, op, permutation, reduced_axes, reshape
 from unigrad_mxnet.private import Array
-from unigrad_mxnet.repairs import PREDICATES
-from unigrad_mxnet.tape import Node, Shape
+from unigrad_mxnet.rules.derivatives import BINARY, SLOPES, as_matrices
+from unigrad_mxnet.rules.repairs import PREDICATES
+from unigrad_mxnet.runtime.operators import RESHAPES, arange, cast, emit, op, permutation, reduced_axes, reshape
+from unigrad_mxnet.runtime.tape import Node, Shape
 
 
 @dataclass

@@ -9,7 +9,8 @@ import numpy as np
 
 from unigrad_mxnet import private
 from unigrad_mxnet.private import Array, mx
-from unigrad_mxnet.tape import Attrs, Node, Shape, Tape, attribute, current, recording, session
+from unigrad_mxnet.runtime.session import current, recording, session
+from unigrad_mxnet.runtime.tape import Attrs, Node, Shape, Tape, attribute
 
 _is_recording, _set_training = mx.autograd.is_recording, mx.autograd.set_training
 # They run Python, or the shape of their result depends on the values.

@@ -6,9 +6,11 @@ from typing import Any
 import numpy as np
 
 from unigrad.errors import UnsupportedError
-from unigrad_mxnet import private, repairs
+from unigrad_mxnet import private
 from unigrad_mxnet.private import Array, mx
-from unigrad_mxnet.tape import attribute, session
+from unigrad_mxnet.rules import repairs
+from unigrad_mxnet.runtime.session import session
+from unigrad_mxnet.runtime.tape import attribute
 
 _PARSED = 16  # How many graphs to keep parsed.
 _graphs: dict[int, tuple[Any, dict[str, Any]]] = {}  # Holding a symbol keeps its id from another.

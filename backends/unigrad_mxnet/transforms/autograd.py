@@ -7,11 +7,12 @@ from unigrad.contract.backend import Arrays, Differentiable, Gradients, Pullback
 from unigrad.errors import Defeated
 from unigrad_mxnet import private
 from unigrad_mxnet.intercept import scope
-from unigrad_mxnet.operators import full_like, op, tape
 from unigrad_mxnet.private import Array, mx
-from unigrad_mxnet.tape import current, draws, recording, session, standing_in, untraced
-from unigrad_mxnet.taped import TapedPullback
-from unigrad_mxnet.variables import mark, watch
+from unigrad_mxnet.runtime.operators import full_like, op, tape
+from unigrad_mxnet.runtime.session import current, recording, session, standing_in, untraced
+from unigrad_mxnet.runtime.tape import draws
+from unigrad_mxnet.runtime.variables import mark, watch
+from unigrad_mxnet.transforms.taped import TapedPullback
 
 # With these operators, native passes one after another beat a vectorised one up to this many cotangents.
 _WINDOWED, _FEW_ROWS = {"Convolution", "Deconvolution", "Pooling"}, 64

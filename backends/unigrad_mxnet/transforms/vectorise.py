@@ -6,11 +6,12 @@ from typing import Any
 from unigrad.contract.backend import Arrays
 from unigrad.errors import Defeated
 from unigrad_mxnet import namespace as xp
-from unigrad_mxnet.batching import RULES, Site
 from unigrad_mxnet.intercept import tracing
-from unigrad_mxnet.operators import cut, emit, op, reshape
 from unigrad_mxnet.private import Array
-from unigrad_mxnet.tape import Node, current, recording
+from unigrad_mxnet.rules.batching import RULES, Site
+from unigrad_mxnet.runtime.operators import cut, emit, op, reshape
+from unigrad_mxnet.runtime.session import current, recording
+from unigrad_mxnet.runtime.tape import Node
 
 # Operator -> the operand of which it reads only the shape.
 _SHAPE_ONLY = {

@@ -2,8 +2,8 @@
 
 from unigrad.contract.backend import Arrays
 from unigrad_mxnet import private
-from unigrad_mxnet.operators import dtype_of, misreads_views, permutation
-from unigrad_mxnet.tape import Node, Trace
+from unigrad_mxnet.runtime.operators import dtype_of, misreads_views, permutation
+from unigrad_mxnet.runtime.tape import Node, Trace
 
 
 def simplified(nodes: list[Node], outputs: Arrays) -> tuple[list[Node], Arrays]:

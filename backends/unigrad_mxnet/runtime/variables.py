@@ -2,9 +2,9 @@
 
 import functools
 
-from unigrad_mxnet.operators import cut, full_like, op, tape
 from unigrad_mxnet.private import Array, mx
-from unigrad_mxnet.tape import current, recording, session, untraced
+from unigrad_mxnet.runtime.operators import cut, full_like, op, tape
+from unigrad_mxnet.runtime.session import current, recording, session, untraced
 
 
 @functools.cache

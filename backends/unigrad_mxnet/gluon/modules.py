@@ -9,9 +9,10 @@ from unigrad import errors
 from unigrad.contract.module import LayerHook, Module, Run, Running, Slot
 from unigrad_mxnet import private
 from unigrad_mxnet.intercept import scope
-from unigrad_mxnet.operators import cast, constant, cut, dtype_of, emit, full_like, op
 from unigrad_mxnet.private import Array, mx
-from unigrad_mxnet.tape import Attrs, attribute, current, recording, session, standing_in, untraced
+from unigrad_mxnet.runtime.operators import cast, constant, cut, dtype_of, emit, full_like, op
+from unigrad_mxnet.runtime.session import current, recording, session, standing_in, untraced
+from unigrad_mxnet.runtime.tape import Attrs, attribute
 
 _STATISTICS = ("running_mean", "running_var", "moving_mean", "moving_var")
 

@@ -7,12 +7,13 @@ import math
 from collections.abc import Callable
 
 from unigrad_mxnet import namespace as xp
-from unigrad_mxnet import repairs
-from unigrad_mxnet.operators import constant, dtype_of, emit, full_like, op, reshape
 from unigrad_mxnet.private import Array
-from unigrad_mxnet.tape import Node, Shape, current, session
-from unigrad_mxnet.variables import surely_unwanted
-from unigrad_mxnet.windows import Geometry, channels_first, fold, sizes, unfold
+from unigrad_mxnet.rules import repairs
+from unigrad_mxnet.rules.windows import Geometry, channels_first, fold, sizes, unfold
+from unigrad_mxnet.runtime.operators import constant, dtype_of, emit, full_like, op, reshape
+from unigrad_mxnet.runtime.session import current, session
+from unigrad_mxnet.runtime.tape import Node, Shape
+from unigrad_mxnet.runtime.variables import surely_unwanted
 
 Lowering = Callable[[Node], list[Array] | None]
 LOWERINGS: dict[str, Lowering] = {}

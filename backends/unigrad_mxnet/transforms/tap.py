@@ -8,15 +8,16 @@ from typing import NamedTuple
 from unigrad.contract.backend import Arrays, OneSample, Watch
 from unigrad.contract.taps import Contraction, Convolution, Direct, Lookup, Tap, Window
 from unigrad_mxnet import namespace as xp
-from unigrad_mxnet.autograd import record
-from unigrad_mxnet.batching import Site
-from unigrad_mxnet.derivatives import as_matrices, row_indices
-from unigrad_mxnet.lowering import LOWERINGS
-from unigrad_mxnet.operators import RESHAPES, cut, full_like, permutation, reshape
 from unigrad_mxnet.private import Array, mx
-from unigrad_mxnet.tape import Node, Shape, current, recording
-from unigrad_mxnet.vectorise import Replay, run
-from unigrad_mxnet.windows import Geometry, channels_first
+from unigrad_mxnet.rules.batching import Site
+from unigrad_mxnet.rules.derivatives import as_matrices, row_indices
+from unigrad_mxnet.rules.lowering import LOWERINGS
+from unigrad_mxnet.rules.windows import Geometry, channels_first
+from unigrad_mxnet.runtime.operators import RESHAPES, cut, full_like, permutation, reshape
+from unigrad_mxnet.runtime.session import current, recording
+from unigrad_mxnet.runtime.tape import Node, Shape
+from unigrad_mxnet.transforms.autograd import record
+from unigrad_mxnet.transforms.vectorise import Replay, run
 
 # Makes a tap from a cotangent of shape (B, K, elements of one sample's output).
 Finish = Callable[[Array], Tap]

@@ -6,10 +6,11 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from unigrad_mxnet import private
-from unigrad_mxnet.operators import cut, emit, full, full_like, is_float, op, reduced_axes, reshape
 from unigrad_mxnet.private import Array, mx
-from unigrad_mxnet.tape import Attrs, attribute, recording, session, untraced
-from unigrad_mxnet.variables import surely_unwanted, surely_wanted
+from unigrad_mxnet.runtime.operators import cut, emit, full, full_like, is_float, op, reduced_axes, reshape
+from unigrad_mxnet.runtime.session import recording, session, untraced
+from unigrad_mxnet.runtime.tape import Attrs, attribute
+from unigrad_mxnet.runtime.variables import surely_unwanted, surely_wanted
 
 Repair = Callable[[str, list[Array], Attrs], list[Array]]
 _REPAIRS: dict[str, Repair] = {}

@@ -4,9 +4,9 @@ import math
 from typing import NamedTuple
 
 from unigrad_mxnet import namespace as xp
-from unigrad_mxnet.operators import op, reshape
 from unigrad_mxnet.private import Array
-from unigrad_mxnet.tape import Node, Shape
+from unigrad_mxnet.runtime.operators import op, reshape
+from unigrad_mxnet.runtime.tape import Node, Shape
 
 
 class Geometry(NamedTuple):

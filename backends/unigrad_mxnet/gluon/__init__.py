@@ -1,0 +1,1 @@
+"""Gluon's blocks and parameters."""

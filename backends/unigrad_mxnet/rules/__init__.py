@@ -1,0 +1,1 @@
+"""What the backend knows about each operator, as tables by the operator's name."""

@@ -1,0 +1,1 @@
+"""What everything else stands on: the state of a call, running one operator, and the tape that lists them."""
