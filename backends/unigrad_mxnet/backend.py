@@ -22,6 +22,9 @@ from unigrad_mxnet.transforms.compiling import Compiled
 from unigrad_mxnet.transforms.tap import tap
 from unigrad_mxnet.transforms.vectorise import vmap
 
+# The dtypes that MXNet lacks or has few operators for.
+_STORED_AS = {"bool": "uint8", "int16": "int32", "uint16": "int32", "uint32": "int64", "uint64": "int64"}
+
 
 class MXNetBackend(Backend):
     name = "mxnet"
@@ -184,7 +187,3 @@ def _keep_history(graph: bool) -> None:
     """Record what the core makes of the gradients too. The end of the call's scope turns it off again."""
     if graph and operators.in_call():
         mx.autograd.set_recording(True)
-
-
-# The dtypes that MXNet lacks or has few operators for.
-_STORED_AS = {"bool": "uint8", "int16": "int32", "uint16": "int32", "uint32": "int64", "uint64": "int64"}

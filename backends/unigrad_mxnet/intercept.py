@@ -108,9 +108,7 @@ _VIEW_KEYS: dict[str, Callable[..., Any]] = {
 }
 _IN_CALLS = [
     private.operator_patch(in_call, repairs.run),
-    _replacing(
-        mx.gluon.HybridBlock, private.CALL_HYBRIDIZED, in_call, lambda _, block, *args: hybrid.call(block, args)
-    ),
+    _replacing(mx.gluon.HybridBlock, private.CALL_HYBRIDIZED, in_call, lambda _, *args: hybrid.call(*args)),
     _replacing(mx.autograd.Function, "__call__", in_call, _custom_function),
     _replacing(NDArray, private.HOST_WRITE, in_call, _host_write),
 ]

@@ -18,8 +18,6 @@ Axis = int | tuple[int, ...] | None
 float32, float64, int32 = np.float32, np.float64, np.int32
 _BLAS_REDUCTION = 1 << 12  # Elements from which a product with ones beats `sum`.
 
-__all__ = ["reshape"]
-
 
 def asarray(value: Any, /, *, dtype: Any = None, device: Any = None) -> Array:
     if isinstance(value, NDArray):
@@ -213,11 +211,10 @@ def take_along_axis(x: Array, indices: Array, /, *, axis: int = -1) -> Array:
     indices = broadcast_to(indices, (*shape[:axis], count, *shape[axis + 1 :]))
     if not indices.size:
         return full_like(x, 0, indices.shape)
-    columns = (
-        [indices] if count == 1 else [op("slice_axis", indices, axis=axis, begin=i, end=i + 1) for i in range(count)]
-    )
-    picked = [repairs.run("pick", [x, c], {"axis": axis, "keepdims": True, "mode": "wrap"})[0] for c in columns]
-    return picked[0] if count == 1 else concat(picked, axis=axis)
+    if count == 1:
+        return repairs.run("pick", [x, indices], {"axis": axis, "keepdims": True, "mode": "wrap"})[0]
+    columns = [op("slice_axis", indices, axis=axis, begin=i, end=i + 1) for i in range(count)]
+    return concat([take_along_axis(x, column, axis=axis) for column in columns], axis=axis)
 
 
 # Reductions and products

@@ -12,11 +12,11 @@ from unigrad_mxnet.rules import repairs
 from unigrad_mxnet.runtime.session import session
 from unigrad_mxnet.runtime.tape import attribute
 
-_PARSED = 16  # How many graphs to keep parsed.
+_GRAPHS_KEPT = 16
 _graphs: dict[int, tuple[Any, dict[str, Any]]] = {}  # Holding a symbol keeps its id from another.
 
 
-def call(block: Any, args: tuple[Any, ...]) -> Any:
+def call(block: Any, *args: Any) -> Any:
     has_source = not isinstance(block, mx.gluon.SymbolBlock)
     # Layers only show when they run one by one.
     watched = has_source and any(forward.watches_layers for forward in session.passes)
@@ -42,7 +42,7 @@ def call(block: Any, args: tuple[Any, ...]) -> Any:
 def _parse(symbol: Any) -> dict[str, Any]:
     found = _graphs.pop(id(symbol), None) or (symbol, json.loads(symbol.tojson(remove_amp_cast=False)))
     _graphs[id(symbol)] = found
-    if len(_graphs) > _PARSED:
+    if len(_graphs) > _GRAPHS_KEPT:
         del _graphs[next(iter(_graphs))]
     return found[1]
 

@@ -11,12 +11,15 @@ from typing import Any
 
 import numpy as np
 
+from unigrad.errors import Defeated
 from unigrad_mxnet import namespace as xp
 from unigrad_mxnet import private
 from unigrad_mxnet.private import Array
 from unigrad_mxnet.rules.derivatives import BINARY, SLOPES, as_matrices
 from unigrad_mxnet.rules.repairs import PREDICATES
-from unigrad_mxnet.runtime.operators import RESHAPES, arange, cast, emit, op, permutation, reduced_axes, reshape
+from unigrad_mxnet.rules.table import Table
+from unigrad_mxnet.runtime.operators import RESHAPES, arange, cast, cut, emit, op, permutation, reduced_axes, reshape
+from unigrad_mxnet.runtime.session import recording
 from unigrad_mxnet.runtime.tape import Node, Shape
 
 
@@ -52,55 +55,63 @@ class Site:
         first, *rest = self.shape(position)
         return self.view(position, (self.size * first, *rest))
 
-    def run(self, *inputs: Array, **changes: Any) -> list[Array]:
+    def emit(self, *inputs: Array, **changes: Any) -> list[Array]:
         """The node's operator, on these and then on the remaining shared inputs."""
         return emit(self.node.op, [*inputs, *self.node.inputs[len(inputs) :]], self.node.attrs | changes)
 
 
 # `None` sends the operator, alone, through a loop over the samples.
 Rule = Callable[[Site], list[Array] | None]
-RULES: dict[str, Rule] = {}
+_BATCHING = Table[Rule]()
 
 
-def _rule(*names: str) -> Callable[[Rule], Rule]:
-    def register(rule: Rule) -> Rule:
-        RULES.update(dict.fromkeys(names, rule))
-        return rule
+def run_batched(site: Site) -> list[Array]:
+    node = site.node
+    if node.op in ("mark", "backward"):
+        raise Defeated("the model runs a native backward pass for each sample")
+    if node.op == "BlockGrad":
+        return [cut(site.batched[0])]
+    with recording(node.recorded):
+        outputs = _BATCHING[node.op](site) if node.op in _BATCHING else None
+        outputs = outputs or _loop(site)
+    if [y.size for y in outputs] != [y.size * site.size for y in node.outputs]:
+        raise Defeated(f"the result of {node.op} differs in size between samples")
+    return outputs
 
-    return register
+
+def _loop(site: Site) -> list[Array]:
+    node, operands = site.node, []
+    for x, batched in zip(node.inputs, site.batched, strict=True):
+        if batched is None:
+            operands.append([x] * site.size)
+        else:
+            folded = reshape(batched, (-1, *x.shape[1:]))
+            operands.append(emit("SliceChannel", [folded], {"num_outputs": site.size, "axis": 0}))
+    results = [emit(node.op, [rows[i] for rows in operands], node.attrs) for i in range(site.size)]
+    return [op("Concat", *parts, dim=0) for parts in zip(*results, strict=True)]
 
 
-@_rule(*RESHAPES)
+@_BATCHING.register(*RESHAPES)
 def _reshape(site: Site) -> list[Array]:
     return [site.batched[0]] if site.node.recorded else [op("_copy", site.batched[0])]
 
 
-@_rule(
+@_BATCHING.register(
     *SLOPES,
     *(name for name in PREDICATES if name.endswith("_scalar")),
-    *[
-        "LeakyReLU",
-        "Activation",
-        "Cast",
-        "amp_cast",
-        "logical_not",
-        "gamma",
-        "gammaln",
-        "_rmod_scalar",
-        "one_hot",
-        "Embedding",
-    ],
+    *["LeakyReLU", "Activation", "Cast", "amp_cast", "logical_not", "gamma", "gammaln", "_rmod_scalar"],
+    *["one_hot", "Embedding"],
 )
 def _elementwise(site: Site) -> list[Array] | None:
-    return site.run(site.batched[0]) if site.shares_all_but_first() else None
+    return site.emit(site.batched[0]) if site.shares_all_but_first() else None
 
 
-@_rule(*BINARY, *(name for name in PREDICATES if not name.endswith("_scalar")))
+@_BATCHING.register(*BINARY, *(name for name in PREDICATES if not name.endswith("_scalar")))
 def _binary(site: Site) -> list[Array]:
     out, name = site.node.outputs[0].shape, site.node.op
     a, b = site.batched
     if a is not None and b is not None and site.shape(0) == site.shape(1):
-        return site.run(a, reshape(b, a.shape))
+        return site.emit(a, reshape(b, a.shape))
     operands = []
     for position, array in enumerate(site.batched):
         shape = (1,) * (len(out) - len(site.shape(position))) + site.shape(position)
@@ -110,31 +121,22 @@ def _binary(site: Site) -> list[Array]:
     return [op("broadcast_" + name.removeprefix("broadcast").removeprefix("elemwise")[1:], *operands)]
 
 
-@_rule("where", "add_n")
+@_BATCHING.register("where", "add_n")
 def _same_shapes(site: Site) -> list[Array] | None:
     positions = range(len(site.batched))
-    return site.run(*map(site.folded, positions)) if len(set(map(site.shape, positions))) == 1 else None
+    return site.emit(*map(site.folded, positions)) if len(set(map(site.shape, positions))) == 1 else None
 
 
-@_rule(
-    *[
-        "Convolution",
-        "Deconvolution",
-        "Pooling",
-        "InstanceNorm",
-        "GroupNorm",
-        "LRN",
-        "L2Normalization",
-        "SoftmaxActivation",
-    ],
-    *["Pad", "UpSampling", "im2col", "col2im", "depth_to_space", "space_to_depth"],
+@_BATCHING.register(
+    *["Convolution", "Deconvolution", "Pooling", "InstanceNorm", "GroupNorm", "LRN", "L2Normalization"],
+    *["SoftmaxActivation", "Pad", "UpSampling", "im2col", "col2im", "depth_to_space", "space_to_depth"],
     *["_contrib_AdaptiveAvgPooling2D", "_contrib_BilinearResize2D", "_contrib_div_sqrt_dim"],
 )
 def _layer(site: Site) -> list[Array] | None:
-    return site.run(site.folded(0)) if site.shares_all_but_first() and len(site.shape(0)) > 1 else None
+    return site.emit(site.folded(0)) if site.shares_all_but_first() and len(site.shape(0)) > 1 else None
 
 
-@_rule("LayerNorm", "BatchNorm")
+@_BATCHING.register("LayerNorm", "BatchNorm")
 def _normalisation(site: Site) -> list[Array] | None:
     node, rank = site.node, len(site.shape(0))
     if not site.shares_all_but_first() or node.get("output_mean_var", False):
@@ -142,14 +144,14 @@ def _normalisation(site: Site) -> list[Array] | None:
     if node.op == "BatchNorm" and not node.get("use_global_stats", False):
         return None
     axis = node.get("axis", -1 if node.op == "LayerNorm" else 1) % rank
-    return site.run(site.folded(0)) if axis else site.run(site.stacked(0), axis=1)
+    return site.emit(site.folded(0)) if axis else site.emit(site.stacked(0), axis=1)
 
 
-@_rule("FullyConnected")
+@_BATCHING.register("FullyConnected")
 def _dense(site: Site) -> list[Array]:
     outputs, inputs = site.shape(1)
     if site.shares(1, 2):
-        return site.run(site.folded(0) if len(site.shape(0)) > 1 else site.view(0, (-1, inputs)))
+        return site.emit(site.folded(0) if len(site.shape(0)) > 1 else site.view(0, (-1, inputs)))
     if site.shares(1):
         y = op("FullyConnected", site.view(0, (-1, inputs)), site.node.inputs[1], num_hidden=outputs, no_bias=True)
     else:
@@ -162,7 +164,7 @@ def _batch_dot(a: Array, b: Array, left: bool, right: bool) -> Array:
     return op("batch_dot", a, b, transpose_a=left, transpose_b=right)
 
 
-@_rule("dot", "batch_dot")
+@_BATCHING.register("dot", "batch_dot")
 def _product(site: Site) -> list[Array]:
     node, (a, b) = site.node, as_matrices(site.node)
     left, right = bool(node.get("transpose_a", False)), bool(node.get("transpose_b", False))
@@ -176,12 +178,12 @@ def _product(site: Site) -> list[Array]:
     return [_batch_dot(site.view(0, (-1, *a[-2:])), site.view(1, (-1, *b[-2:])), left, right)]
 
 
-@_rule("_linalg_gemm2", "_linalg_inverse", "_linalg_potrf")
+@_BATCHING.register("_linalg_gemm2", "_linalg_inverse", "_linalg_potrf")
 def _matrices(site: Site) -> list[Array] | None:
-    return site.run(*map(site.stacked, range(len(site.batched)))) if site.node.get("axis", -2) == -2 else None
+    return site.emit(*map(site.stacked, range(len(site.batched)))) if site.node.get("axis", -2) == -2 else None
 
 
-@_rule("RNN")
+@_BATCHING.register("RNN")
 def _recurrent(site: Site) -> list[Array] | None:
     """Its batch axis is the second."""
     if not site.shares(1) or site.node.get("use_sequence_length", False):
@@ -191,7 +193,7 @@ def _recurrent(site: Site) -> list[Array] | None:
         steps, _, width = site.shape(position)
         return reshape(xp.permute_dims(site.stacked(position), (1, 0, 2, 3)), (steps, -1, width))
 
-    outputs = site.run(inward(0), site.node.inputs[1], *map(inward, range(2, len(site.batched))))
+    outputs = site.emit(inward(0), site.node.inputs[1], *map(inward, range(2, len(site.batched))))
     return [xp.permute_dims(reshape(y, (y.shape[0], site.size, -1)), (1, 0, 2)) for y in outputs]
 
 
@@ -205,7 +207,7 @@ _ALONG: dict[str, tuple[str, int | None]] = {
 }
 
 
-@_rule(*_ALONG)
+@_BATCHING.register(*_ALONG)
 def _along_axis(site: Site) -> list[Array] | None:
     node, positions = site.node, range(len(site.batched))
     key, default = _ALONG[node.op]
@@ -216,16 +218,16 @@ def _along_axis(site: Site) -> list[Array] | None:
     if node.op == "_rnn_param_concat":
         return [op("Concat", *map(site.stacked, positions), dim=1)]
     if axis:
-        return site.run(*map(site.folded, positions), **{key: axis})
-    return site.run(*map(site.stacked, positions), **{key: 1})
+        return site.emit(*map(site.folded, positions), **{key: axis})
+    return site.emit(*map(site.stacked, positions), **{key: 1})
 
 
-@_rule("sum", "mean", "max", "min", "nansum", "norm")
+@_BATCHING.register("sum", "mean", "max", "min", "nansum", "norm")
 def _reduction(site: Site) -> list[Array] | None:
     node, shape = site.node, site.shape(0)
     axes = reduced_axes(node.attrs, len(shape))
     if node.op == "norm" and len(axes) > 1:
-        return site.run(site.view(0, (site.size, -1)), axis=1) if len(axes) == len(shape) else None
+        return site.emit(site.view(0, (site.size, -1)), axis=1) if len(axes) == len(shape) else None
     x, axes = (site.stacked(0), tuple(a + 1 for a in axes)) if 0 in axes else (site.folded(0), axes)
     if node.op in ("sum", "mean") and xp.is_float(x):
         return [getattr(xp, node.op)(x, axis=axes)]
@@ -234,17 +236,17 @@ def _reduction(site: Site) -> list[Array] | None:
     return emit(node.op, [x], {k: v for k, v in node.attrs.items() if k != "exclude"} | {"axis": axes})
 
 
-@_rule("transpose", "SwapAxis")
+@_BATCHING.register("transpose", "SwapAxis")
 def _transpose(site: Site) -> list[Array]:
     return [xp.permute_dims(site.stacked(0), (0, *(axis + 1 for axis in permutation(site.node))))]
 
 
-@_rule("broadcast_to", "broadcast_axis", "broadcast_like")
+@_BATCHING.register("broadcast_to", "broadcast_axis", "broadcast_like")
 def _broadcast(site: Site) -> list[Array]:
     return [xp.broadcast_to(site.stacked(0), (site.size, *site.node.outputs[0].shape))]
 
 
-@_rule("slice", "slice_like")
+@_BATCHING.register("slice", "slice_like")
 def _slice(site: Site) -> list[Array]:
     node = site.node
     if node.op == "slice_like":
@@ -252,10 +254,10 @@ def _slice(site: Site) -> list[Array]:
         return [op("slice", site.stacked(0), begin=(None,) * (len(end) + 1), end=(None, *end))]
     bounds = {key: node.get(key, ()) for key in ("begin", "end", "step")}
     bounds = {key: (value,) if isinstance(value, int) else tuple(value) for key, value in bounds.items()}
-    return site.run(site.stacked(0), **{key: (None, *value) for key, value in bounds.items() if value})
+    return site.emit(site.stacked(0), **{key: (None, *value) for key, value in bounds.items() if value})
 
 
-@_rule("tile")
+@_BATCHING.register("tile")
 def _tile(site: Site) -> list[Array]:
     out, shape = site.node.outputs[0].shape, site.shape(0)
     shape = (1,) * (len(out) - len(shape)) + shape
@@ -263,15 +265,15 @@ def _tile(site: Site) -> list[Array]:
     return [xp.broadcast_to(spread, (site.size, *(n for o, s in zip(out, shape, strict=True) for n in (o // s, s))))]
 
 
-@_rule("take")
+@_BATCHING.register("take")
 def _take(site: Site) -> list[Array] | None:
     axis = site.node.get("axis", 0) % len(site.shape(0))
     if site.shares(1):
-        return site.run(site.stacked(0), axis=axis + 1)
-    return site.run(site.node.inputs[0], site.batched[1]) if site.shares(0) and axis == 0 else None
+        return site.emit(site.stacked(0), axis=axis + 1)
+    return site.emit(site.node.inputs[0], site.batched[1]) if site.shares(0) and axis == 0 else None
 
 
-@_rule("gather_nd", private.SCATTER_ADD)
+@_BATCHING.register("gather_nd", private.SCATTER_ADD)
 def _indexed(site: Site) -> list[Array]:
     """The sample's number becomes the first index."""
     node, (depth, *places) = site.node, site.shape(1)
@@ -280,17 +282,19 @@ def _indexed(site: Site) -> list[Array]:
     samples = xp.broadcast_to(reshape(arange(site.size, indices.ctx), (1, -1, 1)), (1, site.size, count))
     indices = xp.concat([samples, indices])
     if node.op == "gather_nd":
-        return site.run(site.stacked(0), indices)
+        return site.emit(site.stacked(0), indices)
     out = node.outputs[0].shape
-    return site.run(site.view(0, (site.size, count, *out[depth:])), indices, shape=(site.size, *out))
+    return site.emit(site.view(0, (site.size, count, *out[depth:])), indices, shape=(site.size, *out))
 
 
-@_rule("Dropout")
+@_BATCHING.register("Dropout")
 def _mask(site: Site) -> list[Array]:
     axes = np.ravel(site.node.get("axes") or ()).astype(int) % len(site.shape(0))
-    return site.run(site.stacked(0), axes=tuple((axes + 1).tolist())) if len(axes) else site.run(site.folded(0))
+    return site.emit(site.stacked(0), axes=tuple((axes + 1).tolist())) if len(axes) else site.emit(site.folded(0))
 
 
-@_rule("_random_normal", "_random_uniform", "_random_randint", "_random_normal_like", "_random_uniform_like")
+@_BATCHING.register(
+    "_random_normal", "_random_uniform", "_random_randint", "_random_normal_like", "_random_uniform_like"
+)
 def _draw(site: Site) -> list[Array]:
-    return site.run(site.folded(0)) if site.batched else site.run(shape=(site.size, site.node.outputs[0].size))
+    return site.emit(site.folded(0)) if site.batched else site.emit(shape=(site.size, site.node.outputs[0].size))

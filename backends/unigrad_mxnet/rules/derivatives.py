@@ -11,6 +11,7 @@ from typing import Any
 from unigrad_mxnet import namespace as xp
 from unigrad_mxnet import private
 from unigrad_mxnet.private import Array
+from unigrad_mxnet.rules.table import Table
 from unigrad_mxnet.rules.windows import Geometry, fold, unfold
 from unigrad_mxnet.runtime.operators import (
     RESHAPES,
@@ -27,8 +28,16 @@ from unigrad_mxnet.runtime.tape import Node
 
 # `(node, position of the input, cotangent) -> gradient`, or `None` for options that the rule does not cover.
 Rule = Callable[[Node, int, Any], Array | None]
-RULES: dict[str, Rule] = {}
-SPLITS = ("SliceChannel", "_split_v2")  # Their rule gets a list of cotangents.
+_DERIVATIVES = Table[Rule]()
+_SPLITS = ("SliceChannel", "_split_v2")  # Their rule gets a list of cotangents.
+
+
+def pull_back(node: Node, position: int, gs: list[Array | None]) -> Array | None:
+    """The gradient of one input, from the outputs' cotangents. `None` if no rule covers the node."""
+    if node.op in _SPLITS:
+        filled = [full_like(y, 0) if g is None else g for y, g in zip(node.outputs, gs, strict=True)]
+        return _DERIVATIVES[node.op](node, position, filled)
+    return _DERIVATIVES[node.op](node, position, gs[0]) if node.op in _DERIVATIVES else None
 
 
 def _gaussian(x: Array) -> Array:
@@ -95,22 +104,14 @@ def _power_slope(x: Array, power: float) -> Any:
     return power * x ** (power - 1) if power not in (0, 1) else power
 
 
-def _rule(*names: str) -> Callable[[Rule], Rule]:
-    def register(rule: Rule) -> Rule:
-        RULES.update(dict.fromkeys(names, rule))
-        return rule
-
-    return register
-
-
-@_rule(*SLOPES, "Activation", "LeakyReLU")
+@_DERIVATIVES.register(*SLOPES, "Activation", "LeakyReLU")
 def _elementwise(node: Node, position: int, g: Array) -> Array:
     name = node.get("act_type", "leaky" if node.op == "LeakyReLU" else node.op)
     slope = SLOPES[name](node.inputs[0], node.outputs[0], node.get)
     return g if isinstance(slope, int) and slope == 1 else g * slope
 
 
-@_rule("_contrib_div_sqrt_dim")
+@_DERIVATIVES.register("_contrib_div_sqrt_dim")
 def _scaled_by_width(node: Node, position: int, g: Array) -> Array:
     return op(node.op, g)
 
@@ -136,39 +137,40 @@ def _unbroadcast(g: Array, like: Array) -> Array:
     return reshape(xp.sum(g, axis=tuple(a for a, size in enumerate(padded) if size != wide[a])), shape)
 
 
-@_rule(*BINARY)
+@_DERIVATIVES.register(*BINARY)
 def _binary(node: Node, position: int, g: Array) -> Array:
     gradient = _BINARY[node.op.rpartition("_")[2]][position](*node.inputs, node.outputs[0], g)
     return _unbroadcast(gradient, node.inputs[position])
 
 
-@_rule("broadcast_to", "broadcast_axis", "broadcast_like", "add_n")
+@_DERIVATIVES.register("broadcast_to", "broadcast_axis", "broadcast_like", "add_n")
 def _broadcast(node: Node, position: int, g: Array) -> Array:
     return _unbroadcast(g, node.inputs[position])
 
 
-@_rule("where")
+@_DERIVATIVES.register("where")
 def _where(node: Node, position: int, g: Array) -> Array:
-    return op("where", node.inputs[0], *(g, full_like(g, 0))[:: 1 if position == 1 else -1])
+    condition, zeros = node.inputs[0], full_like(g, 0)
+    return op("where", condition, g, zeros) if position == 1 else op("where", condition, zeros, g)
 
 
-@_rule("Cast", "amp_cast", "_copyto")
+@_DERIVATIVES.register("Cast", "amp_cast", "_copyto")
 def _cast(node: Node, position: int, g: Array) -> Array:
     return cast(g.as_in_context(node.inputs[0].ctx), node.inputs[0].dtype)
 
 
-@_rule(*RESHAPES)
+@_DERIVATIVES.register(*RESHAPES)
 def _reshape(node: Node, position: int, g: Array) -> Array:
     return reshape(g, node.inputs[0].shape)
 
 
-@_rule("transpose", "SwapAxis")
+@_DERIVATIVES.register("transpose", "SwapAxis")
 def _transpose(node: Node, position: int, g: Array) -> Array:
     order = permutation(node)
     return xp.permute_dims(g, [order.index(axis) for axis in range(len(order))])
 
 
-@_rule("Concat", "_rnn_param_concat", "stack")
+@_DERIVATIVES.register("Concat", "_rnn_param_concat", "stack")
 def _join(node: Node, position: int, g: Array) -> Array:
     axis = (node.get("axis", 0) if node.op == "stack" else node.get("dim", 1)) % g.ndim
     sizes = [1 if node.op == "stack" else x.shape[axis] for x in node.inputs[: position + 1]]
@@ -176,14 +178,14 @@ def _join(node: Node, position: int, g: Array) -> Array:
     return reshape(part, node.inputs[position].shape)
 
 
-@_rule(*SPLITS)
+@_DERIVATIVES.register(*_SPLITS)
 def _split(node: Node, position: int, gs: list[Array]) -> Array:
     shape = node.inputs[0].shape
     axis = node.get("axis", 1) % len(shape)
     return xp.concat([reshape(g, (*shape[:axis], -1, *shape[axis + 1 :])) for g in gs], axis=axis)
 
 
-@_rule("sum", "mean", "max", "min", "norm")
+@_DERIVATIVES.register("sum", "mean", "max", "min", "norm")
 def _reduction(node: Node, position: int, g: Array) -> Array:
     (x,), shape = node.inputs, node.inputs[0].shape
     axes = reduced_axes(node.attrs, len(shape))
@@ -196,7 +198,7 @@ def _reduction(node: Node, position: int, g: Array) -> Array:
     return xp.broadcast_to(g * (g.size / x.size) if node.op == "mean" else g, shape)
 
 
-@_rule("softmax", "softmin", "log_softmax")
+@_DERIVATIVES.register("softmax", "softmin", "log_softmax")
 def _softmax(node: Node, position: int, g: Array) -> Array:
     y, axis = node.outputs[0], node.get("axis", -1)
     if node.op == "log_softmax":
@@ -207,7 +209,7 @@ def _softmax(node: Node, position: int, g: Array) -> Array:
     return cast(gradient if divisor == 1 else gradient / divisor, node.inputs[0].dtype)
 
 
-@_rule("FullyConnected")
+@_DERIVATIVES.register("FullyConnected")
 def _dense(node: Node, position: int, g: Array) -> Array:
     x, weight, *_ = node.inputs
     rows = reshape(g, (-1, weight.shape[0]))
@@ -230,7 +232,7 @@ def as_matrices(node: Node) -> list[tuple[int, ...]]:
     ]
 
 
-@_rule("dot", "batch_dot")
+@_DERIVATIVES.register("dot", "batch_dot")
 def _product(node: Node, position: int, g: Array) -> Array:
     a, b = map(reshape, node.inputs, as_matrices(node))
     left, right = bool(node.get("transpose_a", False)), bool(node.get("transpose_b", False))
@@ -242,17 +244,17 @@ def _product(node: Node, position: int, g: Array) -> Array:
     return reshape(op(node.op, x, y, transpose_a=flags[0], transpose_b=flags[1]), node.inputs[position].shape)
 
 
-@_rule("im2col")
+@_DERIVATIVES.register("im2col")
 def _unfold(node: Node, position: int, g: Array) -> Array:
     return fold(g, node.inputs[0].shape[2:], Geometry.of(node))
 
 
-@_rule("col2im")
+@_DERIVATIVES.register("col2im")
 def _fold(node: Node, position: int, g: Array) -> Array:
     return unfold(g, Geometry.of(node))
 
 
-@_rule(private.SCATTER_ADD, "scatter_nd")
+@_DERIVATIVES.register(private.SCATTER_ADD, "scatter_nd")
 def _scatter(node: Node, position: int, g: Array) -> Array | None:
     return reshape(op("gather_nd", g, node.inputs[1]), node.inputs[0].shape) if position == 0 else None
 
@@ -265,29 +267,17 @@ def row_indices(node: Node, indices: Array, size: int) -> Array:
     return xp.minimum(xp.maximum(indices, 0), size - 1)
 
 
-@_rule("Embedding")
+@_DERIVATIVES.register("Embedding")
 def _embedding(node: Node, position: int, g: Array) -> Array:
     indices, table = node.inputs
     rows = reshape(row_indices(node, indices, table.shape[0]), (1, -1))
     return op(private.SCATTER_ADD, reshape(g, (-1, table.shape[1])), rows, shape=table.shape)
 
 
-@_rule(
-    *[
-        "slice",
-        "slice_axis",
-        "slice_like",
-        "take",
-        "pick",
-        "gather_nd",
-        "tile",
-        "repeat",
-        "reverse",
-        "diag",
-        "Pad",
-        "UpSampling",
-    ],
-    *["depth_to_space", "space_to_depth", "SequenceMask", "SequenceLast", "SequenceReverse", "_linalg_extractdiag"],
+@_DERIVATIVES.register(
+    *["slice", "slice_axis", "slice_like", "take", "pick", "gather_nd", "tile", "repeat", "reverse", "diag"],
+    *["Pad", "UpSampling", "depth_to_space", "space_to_depth", "_linalg_extractdiag"],
+    *["SequenceMask", "SequenceLast", "SequenceReverse"],
 )
 def _selection(node: Node, position: int, g: Array) -> Array | None:
     """Each output is a copy of one input. The operator itself says of which, when it runs on their numbers."""

@@ -9,6 +9,7 @@ from collections.abc import Callable
 from unigrad_mxnet import namespace as xp
 from unigrad_mxnet.private import Array
 from unigrad_mxnet.rules import repairs
+from unigrad_mxnet.rules.table import Table
 from unigrad_mxnet.rules.windows import Geometry, channels_first, fold, sizes, unfold
 from unigrad_mxnet.runtime.operators import constant, dtype_of, emit, full_like, op, reshape
 from unigrad_mxnet.runtime.session import current, session
@@ -16,23 +17,15 @@ from unigrad_mxnet.runtime.tape import Node, Shape
 from unigrad_mxnet.runtime.variables import surely_unwanted
 
 Lowering = Callable[[Node], list[Array] | None]
-LOWERINGS: dict[str, Lowering] = {}
+LOWERINGS = Table[Lowering]()
 _SELU_ALPHA, _SELU_SCALE = 1.6732632423543772, 1.0507009873554805
-
-
-def _lowers(*names: str) -> Callable[[Lowering], Lowering]:
-    def register(lowering: Lowering) -> Lowering:
-        LOWERINGS.update(dict.fromkeys(names, lowering))
-        return lowering
-
-    return register
 
 
 def _along(vector: Array, axis: int, rank: int) -> Array:
     return reshape(vector, [-1 if a == axis % rank else 1 for a in range(rank)])
 
 
-@_lowers("Convolution")
+@LOWERINGS.register("Convolution")
 def _convolution(node: Node) -> list[Array] | None:
     if not channels_first(node):
         return None
@@ -44,7 +37,7 @@ def _convolution(node: Node) -> list[Array] | None:
     return [y + _along(bias[0], 1, y.ndim) if bias else y]
 
 
-@_lowers("Deconvolution")
+@LOWERINGS.register("Deconvolution")
 def _deconvolution(node: Node) -> list[Array] | None:
     if not channels_first(node):
         return None
@@ -62,7 +55,7 @@ def _deconvolution(node: Node) -> list[Array] | None:
     return [y + _along(bias[0], 1, y.ndim) if bias else y]
 
 
-@_lowers("Pooling")
+@LOWERINGS.register("Pooling")
 def _pooling(node: Node) -> list[Array] | None:
     (x,), kind, convention = node.inputs, node.get("pool_type", "max"), node.get("pooling_convention", "valid")
     if kind == "lp" or convention == "same":
@@ -106,7 +99,7 @@ def _standardise(x: Array, axes: Shape, eps: float) -> Array:
     return centred * op("rsqrt", xp.mean(op("square", centred), axis=axes, keepdims=True) + eps)
 
 
-@_lowers("BatchNorm", "LayerNorm", "InstanceNorm", "GroupNorm")
+@LOWERINGS.register("BatchNorm", "LayerNorm", "InstanceNorm", "GroupNorm")
 def _normalisation(node: Node) -> list[Array] | None:
     if node.get("output_mean_var", False):
         return None
@@ -128,14 +121,14 @@ def _normalisation(node: Node) -> list[Array] | None:
     return [xp.astype(reshape(y + _along(shift, axis, rank), shape), node.inputs[0].dtype)]
 
 
-@_lowers("L2Normalization")
+@LOWERINGS.register("L2Normalization")
 def _unit_length(node: Node) -> list[Array]:
     (x,) = node.inputs
     axes = {"instance": range(1, x.ndim), "channel": (1,), "spatial": range(2, x.ndim)}[node.get("mode", "instance")]
     return [x * op("rsqrt", xp.sum(x * x, axis=tuple(axes), keepdims=True) + node.get("eps", 1e-10))]
 
 
-@_lowers("LRN")
+@LOWERINGS.register("LRN")
 def _response_normalisation(node: Node) -> list[Array]:
     (x,), size = node.inputs, node.get("nsize")
     squares = reshape(x * x, (x.shape[0], 1, x.shape[1], -1))
@@ -144,7 +137,7 @@ def _response_normalisation(node: Node) -> list[Array]:
     return [x * scale ** -node.get("beta", 0.75)]
 
 
-@_lowers("LeakyReLU")
+@LOWERINGS.register("LeakyReLU")
 def _leaky(node: Node) -> list[Array] | None:
     if not _leaks_wrongly(node):
         return None
@@ -160,20 +153,20 @@ def _leaky(node: Node) -> list[Array] | None:
     return [xp.where(x > 0, x, negative * node.get("slope", 0.25))]
 
 
-@_lowers("softmax_cross_entropy")
+@LOWERINGS.register("softmax_cross_entropy")
 def _cross_entropy(node: Node) -> list[Array]:
     logits, labels = node.inputs
     return [-xp.sum(op("pick", op("log_softmax", logits, axis=1), labels, axis=1))]
 
 
-@_lowers("SoftmaxActivation")
+@LOWERINGS.register("SoftmaxActivation")
 def _softmax_activation(node: Node) -> list[Array]:
     (x,) = node.inputs
     rows = x if node.get("mode") == "channel" else reshape(x, (x.shape[0], -1))
     return [reshape(op("softmax", rows, axis=1), x.shape)]
 
 
-@_lowers("_linalg_gemm2")
+@LOWERINGS.register("_linalg_gemm2")
 def _matrix_product(node: Node) -> list[Array] | None:
     if node.get("axis", -2) != -2:
         return None
@@ -182,11 +175,10 @@ def _matrix_product(node: Node) -> list[Array] | None:
     return [xp.matmul(a, b) * node.get("alpha", 1)]
 
 
-@_lowers("RNN")
+@LOWERINGS.register("RNN")
 def _recurrent(node: Node) -> list[Array] | None:
-    if node.get("use_sequence_length") or any(
-        node.get(k) is not None for k in ("projection_size", "lstm_state_clip_min")
-    ):
+    projects, clips = node.get("projection_size") is not None, node.get("lstm_state_clip_min") is not None
+    if projects or clips or node.get("use_sequence_length"):
         return None
     x, flat, *first = node.inputs
     mode, width, ways = node.get("mode"), node.get("state_size"), 1 + bool(node.get("bidirectional", False))

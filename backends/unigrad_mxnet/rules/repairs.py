@@ -7,13 +7,14 @@ from typing import Any
 
 from unigrad_mxnet import private
 from unigrad_mxnet.private import Array, mx
+from unigrad_mxnet.rules.table import Table
 from unigrad_mxnet.runtime.operators import cut, emit, full, full_like, is_float, op, reduced_axes, reshape
 from unigrad_mxnet.runtime.session import recording, session, untraced
 from unigrad_mxnet.runtime.tape import Attrs, attribute
 from unigrad_mxnet.runtime.variables import surely_unwanted, surely_wanted
 
 Repair = Callable[[str, list[Array], Attrs], list[Array]]
-_REPAIRS: dict[str, Repair] = {}
+_REPAIRS = Table[Repair]()
 
 _COMPARISONS = ("equal", "not_equal", "greater", "greater_equal", "lesser", "lesser_equal")
 PREDICATES = [
@@ -21,27 +22,17 @@ PREDICATES = [
     for name in (*_COMPARISONS, "logical_and", "logical_or", "logical_xor")
     for form in ("_{}", "_{}_scalar", "broadcast_{}")
 ]
-# MXNet gives these a gradient of zeros, which would pass for a path.
 _DISTRIBUTIONS = [
     *["uniform", "normal", "gamma", "exponential", "poisson"],
     *["negative_binomial", "generalized_negative_binomial"],
 ]
+# MXNet gives these a gradient of zeros, which would pass for a path.
 _CUTS = [
     *PREDICATES,
     *(form.format(name) for name in _DISTRIBUTIONS for form in ("_random_{}_like", "_sample_{}")),
     *["_contrib_allclose", "_histogram", "_ravel_multi_index", "_unravel_index", "_np_ones_like", "_np_zeros_like"],
-    *[
-        "logical_not",
-        "argmax",
-        "argmin",
-        "argmax_channel",
-        "argsort",
-        "one_hot",
-        "ones_like",
-        "zeros_like",
-        "shape_array",
-        "size_array",
-    ],
+    *["logical_not", "argmax", "argmin", "argmax_channel", "argsort", "one_hot"],
+    *["ones_like", "zeros_like", "shape_array", "size_array"],
     *["_contrib_arange_like", "_contrib_index_array", "_npi_argmax", "_npi_argmin"],
 ]
 # The operands that only give indices, a condition or a shape.
@@ -49,9 +40,8 @@ _INDICES = {
     "Embedding": 0,
     "where": 0,
     **dict.fromkeys(["take", "pick", "batch_take", "gather_nd", "scatter_nd", "softmax_cross_entropy"], 1),
-    **dict.fromkeys(
-        ["reshape_like", "broadcast_like", "slice_like", "SequenceMask", "SequenceLast", "SequenceReverse"], 1
-    ),
+    **dict.fromkeys(["reshape_like", "broadcast_like", "slice_like"], 1),
+    **dict.fromkeys(["SequenceMask", "SequenceReverse", "SequenceLast"], 1),
 }
 
 
@@ -71,26 +61,18 @@ def run(name: str, inputs: Sequence[Array], attrs: Attrs, out: Any = None) -> li
     return results
 
 
-def _repairs(*names: str) -> Callable[[Repair], Repair]:
-    def register(repair: Repair) -> Repair:
-        _REPAIRS.update(dict.fromkeys(names, repair))
-        return repair
-
-    return register
-
-
-@_repairs(*_CUTS)
+@_REPAIRS.register(*_CUTS)
 def _unrecorded(name: str, inputs: list[Array], attrs: Attrs) -> list[Array]:
     with recording(False):
         return emit(name, inputs, attrs)
 
 
-@_repairs("BlockGrad")
+@_REPAIRS.register("BlockGrad")
 def _block_grad(name: str, inputs: list[Array], attrs: Attrs) -> list[Array]:
     return _unrecorded("_copy", inputs, {})
 
 
-@_repairs("round", "rint", "floor", "ceil", "trunc", "fix")
+@_REPAIRS.register("round", "rint", "floor", "ceil", "trunc", "fix")
 def _rounding(name: str, inputs: list[Array], attrs: Attrs) -> list[Array]:
     """Its gradient is a true zero. The native one crashes the process when a sum hands it to two operands."""
     if not mx.autograd.is_recording():
@@ -98,12 +80,12 @@ def _rounding(name: str, inputs: list[Array], attrs: Attrs) -> list[Array]:
     return [op("where", full_like(inputs[0], 0), inputs[0], *_unrecorded(name, inputs, attrs))]
 
 
-@_repairs("Cast")
+@_REPAIRS.register("Cast")
 def _cast(name: str, inputs: list[Array], attrs: Attrs) -> list[Array]:
     return (emit if "float" in str(attrs["dtype"]) else _unrecorded)(name, inputs, attrs)
 
 
-@_repairs("topk")
+@_REPAIRS.register("topk")
 def _topk(name: str, inputs: list[Array], attrs: Attrs) -> list[Array]:
     if attrs.get("ret_typ", "indices") in ("indices", "mask"):
         return _unrecorded(name, inputs, attrs)
@@ -111,20 +93,20 @@ def _topk(name: str, inputs: list[Array], attrs: Attrs) -> list[Array]:
     return [values, *map(cut, indices)]
 
 
-@_repairs("_sample_multinomial")
+@_REPAIRS.register("_sample_multinomial")
 def _multinomial(name: str, inputs: list[Array], attrs: Attrs) -> list[Array]:
     """Only the log-likelihood has a gradient."""
     samples, *likelihood = (emit if attribute(attrs, "get_prob", False) else _unrecorded)(name, inputs, attrs)
     return [cut(samples), *likelihood]
 
 
-@_repairs(*_INDICES)
+@_REPAIRS.register(*_INDICES)
 def _cut_indices(name: str, inputs: list[Array], attrs: Attrs) -> list[Array]:
     inputs = [cut(x) if position == _INDICES[name] else x for position, x in enumerate(inputs)]
     return emit(name, inputs, {key: value for key, value in attrs.items() if key != "sparse_grad"})
 
 
-@_repairs("SequenceLast")
+@_REPAIRS.register("SequenceLast")
 def _sequence_last(name: str, inputs: list[Array], attrs: Attrs) -> list[Array]:
     """Without lengths, the native backward pass reads them all the same, and may crash the process."""
     if attribute(attrs, "use_sequence_length", False):
@@ -134,7 +116,7 @@ def _sequence_last(name: str, inputs: list[Array], attrs: Attrs) -> list[Array]:
     return [reshape(last, x.shape[:axis] + x.shape[axis + 1 :])]
 
 
-@_repairs("FullyConnected")
+@_REPAIRS.register("FullyConnected")
 def _dense(name: str, inputs: list[Array], attrs: Attrs) -> list[Array]:
     """The native backward pass leaves the bias's gradient unwritten unless it computes the weight's too."""
     if len(inputs) == 3 and not surely_wanted(inputs[1]) and not surely_unwanted(inputs[2]):
@@ -143,7 +125,7 @@ def _dense(name: str, inputs: list[Array], attrs: Attrs) -> list[Array]:
     return emit(name, inputs, attrs)
 
 
-@_repairs("sort")
+@_REPAIRS.register("sort")
 def _sort(name: str, inputs: list[Array], attrs: Attrs) -> list[Array]:
     """Its backward pass knows no default for the axis."""
     return emit(name, inputs, {"axis": -1} | attrs)
@@ -168,7 +150,7 @@ class _Recomputed(mx.autograd.Function):  # type: ignore[name-defined]
         return mx.autograd.grad(outputs, [x], cotangents)[0]
 
 
-@_repairs("_linalg_det", "_linalg_slogdet")
+@_REPAIRS.register("_linalg_det", "_linalg_slogdet")
 def _determinant(name: str, inputs: list[Array], attrs: Attrs) -> list[Array]:
     """Its backward pass overwrites the factorisation, so a second one would be wrong."""
     if session.keeps_history or not mx.autograd.is_recording():
@@ -176,14 +158,14 @@ def _determinant(name: str, inputs: list[Array], attrs: Attrs) -> list[Array]:
     return _Recomputed(name)(*inputs)
 
 
-@_repairs("batch_take")
+@_REPAIRS.register("batch_take")
 def _batch_take(name: str, inputs: list[Array], attrs: Attrs) -> list[Array]:
     """It has no backward pass."""
     x, indices = inputs
     return run("pick", [reshape(x, (indices.size, -1)), reshape(indices, (-1,))], {"axis": 1})
 
 
-@_repairs("Dropout")
+@_REPAIRS.register("Dropout")
 def _dropout(name: str, inputs: list[Array], attrs: Attrs) -> list[Array]:
     """As a product with a mask, which no mode of the backward pass can get wrong."""
     (x,) = inputs
@@ -193,7 +175,7 @@ def _dropout(name: str, inputs: list[Array], attrs: Attrs) -> list[Array]:
     return [op("elemwise_mul", x, mask)]
 
 
-@_repairs("RNN")
+@_REPAIRS.register("RNN")
 def _recurrent(name: str, inputs: list[Array], attrs: Attrs) -> list[Array]:
     drops = mx.autograd.is_training() and attribute(attrs, "p", 0) and _has_dropout(inputs[0].ctx, inputs[0].dtype)
     return emit(name, inputs, attrs if drops else attrs | {"p": 0})
@@ -209,7 +191,7 @@ def _has_dropout(ctx: Any, dtype: Any) -> bool:
     return bool(plain != dropped)
 
 
-@_repairs("LeakyReLU")
+@_REPAIRS.register("LeakyReLU")
 def _leaky(name: str, inputs: list[Array], attrs: Attrs) -> list[Array]:
     if attrs.get("act_type") != "rrelu":
         return emit(name, inputs, attrs)
@@ -222,7 +204,7 @@ def _leaky(name: str, inputs: list[Array], attrs: Attrs) -> list[Array]:
     return [op("where", positive, x, op("elemwise_mul", x, slope)), slope]
 
 
-@_repairs("BatchNorm", "BatchNorm_v1", "_contrib_SyncBatchNorm", "_contrib_BatchNormWithReLU")
+@_REPAIRS.register("BatchNorm", "BatchNorm_v1", "_contrib_SyncBatchNorm", "_contrib_BatchNormWithReLU")
 def _batch_norm(name: str, inputs: list[Array], attrs: Attrs) -> list[Array]:
     """Natively each backward pass moves the running statistics. Here the model's pass is told, once."""
     if name == "_contrib_BatchNormWithReLU":
@@ -239,7 +221,7 @@ def _batch_norm(name: str, inputs: list[Array], attrs: Attrs) -> list[Array]:
     return emit(name, [x, scale, shift, full_like(mean, 0), full_like(variance, 1)], attrs)
 
 
-@_repairs("prod")
+@_REPAIRS.register("prod")
 def _product(name: str, inputs: list[Array], attrs: Attrs) -> list[Array]:
     """By pairs: the native rule divides the product by each factor, which fails at zero."""
     (x,) = inputs

@@ -13,6 +13,9 @@ from unigrad_mxnet.runtime.session import current, recording, session
 from unigrad_mxnet.runtime.tape import Attrs, Node, Shape, Tape, attribute
 
 _is_recording, _set_training = mx.autograd.is_recording, mx.autograd.set_training
+_DTYPE_NAMES: dict[Any, str] = {np.float32: "float32", np.float64: "float64", "bfloat16": "bfloat16"}
+# They keep the elements of their first operand, in their order.
+RESHAPES = ("Reshape", "Flatten", "expand_dims", "squeeze", "reshape_like", "_copy")
 # They run Python, or the shape of their result depends on the values.
 _UNREPEATABLE = {"Custom", "_contrib_boolean_mask"}
 
@@ -92,7 +95,7 @@ def constant(name: str, /, *inputs: Array, **attrs: Any) -> Array:
 
 def reshape(array: Array, shape: Sequence[int]) -> Array:
     """A view. Sizes are literal, but for one -1."""
-    shape, old = storable(shape), array.shape
+    shape, old = _storable(shape), array.shape
     if shape == old:
         return array
     if 0 in old:
@@ -105,7 +108,7 @@ def reshape(array: Array, shape: Sequence[int]) -> Array:
     return result
 
 
-def storable(shape: Sequence[int] | int) -> Shape:
+def _storable(shape: Sequence[int] | int) -> Shape:
     """An NDArray has at least one axis, unless NumPy semantics are on."""
     if isinstance(shape, int | np.integer):
         return (int(shape),)
@@ -117,13 +120,10 @@ def dtype_of(array: Array) -> str:
 
 
 def dtype_name(dtype: Any) -> str:
-    if name := _NAMES.get(dtype):
+    if name := _DTYPE_NAMES.get(dtype):
         return name
     dtype = np.dtype(dtype)
     return dtype.names[0] if dtype.names else dtype.name
-
-
-_NAMES: dict[Any, str] = {np.float32: "float32", np.float64: "float64", "bfloat16": "bfloat16"}
 
 
 def is_float(array: Array) -> bool:
@@ -138,7 +138,7 @@ def cast(array: Array, dtype: Any) -> Array:
 
 
 def full(shape: Sequence[int] | int, value: float, dtype: Any, ctx: Any) -> Array:
-    shape, dtype, ctx = storable(shape), dtype_name(dtype), ctx or mx.current_context()
+    shape, dtype, ctx = _storable(shape), dtype_name(dtype), ctx or mx.current_context()
     if 0 in shape:
         with mx.np_shape(True):  # Otherwise a size of 0 means "unknown".
             return private.invoke("_zeros", [], {"shape": shape, "dtype": dtype, "ctx": ctx})[0]
@@ -171,7 +171,3 @@ def permutation(node: Node) -> list[int]:
     first, second = node.get("dim1", 0), node.get("dim2", 0)
     order[first], order[second] = order[second], order[first]
     return order
-
-
-# They keep the elements of their first operand, in their order.
-RESHAPES = ("Reshape", "Flatten", "expand_dims", "squeeze", "reshape_like", "_copy")

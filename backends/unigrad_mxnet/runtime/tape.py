@@ -75,8 +75,10 @@ class Trace:
 
     def replayable(self, outputs: Iterable[Array]) -> list[Node]:
         """The nodes that the outputs need."""
-        for reason in (*self.effects, *(f"uses {what}" for what in self.opaque)):
-            raise Defeated(f"the model {reason}")
+        if self.effects:
+            raise Defeated(f"the model {self.effects[0]}")
+        if self.opaque:
+            raise Defeated(f"the model uses {self.opaque[0]}")
         needed, kept = set(map(id, outputs)), []
         for node in reversed(self.nodes):
             if not needed.isdisjoint(map(id, node.outputs)):

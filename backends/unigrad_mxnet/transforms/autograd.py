@@ -22,7 +22,7 @@ def record(fn: Differentiable, primals: Arrays, variables: Arrays, graph: bool) 
     return TapedPullback(fn, primals, variables, graph=True) if graph else NativePullback(fn, primals, variables)
 
 
-def gradients(outputs: Arrays, cotangents: Gradients, variables: Arrays) -> Gradients:
+def _gradients(outputs: Arrays, cotangents: Gradients, variables: Arrays) -> Gradients:
     """`autograd.grad`, with `None` for a missing cotangent and for a variable that is not reached."""
     heads: dict[int, tuple[Array, Array]] = {}
     for output, cotangent in zip(outputs, cotangents, strict=True):
@@ -76,7 +76,7 @@ def _sources(array: Array) -> set[str]:
 
 
 @contextmanager
-def differentiating(variables: Arrays) -> Iterator[tuple[Arrays, set[str]]]:
+def _differentiating(variables: Arrays) -> Iterator[tuple[Arrays, set[str]]]:
     """Record for these marked variables. Yields the anchors and the operators' names, filled on leaving."""
     before = session.marked, session.anchors, session.operators
     session.marked, session.anchors, session.operators = set(map(id, variables)), [], set()
@@ -97,7 +97,7 @@ class NativePullback(Pullback):
         self._zeros: dict[Hashable, Array] = {}  # Watched arrays of one kind share their memory.
         self._wanted = mark([*primals, *variables])
         primals, aliases = self._wanted[: len(primals)], self._wanted[len(primals) :]
-        with standing_in(variables, aliases), differentiating(self._wanted) as (self._anchors, self._operators):
+        with standing_in(variables, aliases), _differentiating(self._wanted) as (self._anchors, self._operators):
             outputs, aux = fn(primals, variables, self._watch)
             self.outputs, self.aux = current(outputs), current(aux)
 
@@ -111,7 +111,7 @@ class NativePullback(Pullback):
 
     def pull(self, cotangents: Gradients) -> Gradients:
         with scope():
-            return gradients(self.outputs, cotangents, self._wanted + self._anchors)[: len(self._wanted)]
+            return _gradients(self.outputs, cotangents, self._wanted + self._anchors)[: len(self._wanted)]
 
     def pull_many(self, cotangents: Gradients) -> Gradients:
         """MXNet's backward pass cannot be vectorised, but that of a second, taped forward pass can."""

@@ -4,9 +4,9 @@ from unigrad.contract.backend import Arrays, Differentiable, Gradients, Pullback
 from unigrad.errors import UnsupportedError
 from unigrad_mxnet.intercept import scope, tracing
 from unigrad_mxnet.private import Array
-from unigrad_mxnet.rules.derivatives import RULES, SPLITS
+from unigrad_mxnet.rules.derivatives import pull_back
 from unigrad_mxnet.rules.lowering import LOWERINGS
-from unigrad_mxnet.runtime.operators import full_like, op
+from unigrad_mxnet.runtime.operators import op
 from unigrad_mxnet.runtime.session import current, recording, session
 from unigrad_mxnet.runtime.tape import Node
 from unigrad_mxnet.transforms.vectorise import vmap
@@ -49,8 +49,8 @@ class TapedPullback(Pullback):
         return self._wanted[-1]
 
     def pull(self, cotangents: Gradients) -> Gradients:
-        for what in self._opaque:
-            raise _unsupported(what)
+        if self._opaque:
+            raise _unsupported(self._opaque[0])
         sums: dict[int, Array] = {}
 
         def add(array: Array, gradient: Array) -> None:
@@ -84,12 +84,7 @@ class TapedPullback(Pullback):
 
 
 def _pull_one(node: Node, position: int, gs: Gradients) -> Array:
-    gradient = None
-    if node.op in SPLITS:
-        filled = [full_like(y, 0) if g is None else g for y, g in zip(node.outputs, gs, strict=True)]
-        gradient = RULES[node.op](node, position, filled)
-    elif node.op in RULES:
-        gradient = RULES[node.op](node, position, gs[0])
+    gradient = pull_back(node, position, gs)
     if gradient is None:
         raise _unsupported(f"the operator {node.op}")
     return gradient

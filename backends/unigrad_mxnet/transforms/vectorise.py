@@ -8,16 +8,15 @@ from unigrad.errors import Defeated
 from unigrad_mxnet import namespace as xp
 from unigrad_mxnet.intercept import tracing
 from unigrad_mxnet.private import Array
-from unigrad_mxnet.rules.batching import RULES, Site
-from unigrad_mxnet.runtime.operators import cut, emit, op, reshape
+from unigrad_mxnet.rules.batching import Site, run_batched
+from unigrad_mxnet.runtime.operators import op, reshape
 from unigrad_mxnet.runtime.session import current, recording
 from unigrad_mxnet.runtime.tape import Node
 
 # Operator -> the operand of which it reads only the shape.
 _SHAPE_ONLY = {
-    **dict.fromkeys(
-        ["ones_like", "zeros_like", "shape_array", "size_array", "_contrib_arange_like", "_contrib_index_array"], 0
-    ),
+    **dict.fromkeys(["ones_like", "zeros_like", "shape_array", "size_array"], 0),
+    **dict.fromkeys(["_contrib_arange_like", "_contrib_index_array"], 0),
     **dict.fromkeys(["reshape_like", "broadcast_like", "slice_like"], 1),
 }
 
@@ -58,7 +57,7 @@ class Replay:
     def step(self, node: Node) -> None:
         site = self.site(node)
         if node.random or any(x is not None for x in site.batched):
-            self.finish(node, run(site))
+            self.finish(node, run_batched(site))
 
     def finish(self, node: Node, outputs: Arrays) -> None:
         self.batched.update(zip(map(id, node.outputs), outputs, strict=True))
@@ -71,29 +70,3 @@ class Replay:
         if id(array) in self.batched:
             return reshape(self.batched[id(array)], shape)
         return xp.broadcast_to(array, shape)
-
-
-def run(site: Site) -> Arrays:
-    node = site.node
-    if node.op in ("mark", "backward"):
-        raise Defeated("the model runs a native backward pass for each sample")
-    if node.op == "BlockGrad":
-        return [cut(site.batched[0])]
-    with recording(node.recorded):
-        outputs = RULES[node.op](site) if node.op in RULES else None
-        outputs = outputs or _loop(site)
-    if [y.size for y in outputs] != [y.size * site.size for y in node.outputs]:
-        raise Defeated(f"the result of {node.op} differs in size between samples")
-    return outputs
-
-
-def _loop(site: Site) -> Arrays:
-    node, operands = site.node, []
-    for x, batched in zip(node.inputs, site.batched, strict=True):
-        if batched is None:
-            operands.append([x] * site.size)
-        else:
-            folded = reshape(batched, (-1, *x.shape[1:]))
-            operands.append(emit("SliceChannel", [folded], {"num_outputs": site.size, "axis": 0}))
-    results = [emit(node.op, [rows[i] for rows in operands], node.attrs) for i in range(site.size)]
-    return [op("Concat", *parts, dim=0) for parts in zip(*results, strict=True)]
