@@ -74,6 +74,41 @@ def test_explain():
     assert "return output.detach()" in result.stdout
 
 
+@pytest.mark.parametrize("helper", ["blocks.py", "blocks/__init__.py", "blocks/activations.py"])
+def test_each_file_imports_the_modules_beside_it(helper):
+    module = helper.removesuffix(".py").removesuffix("/__init__").replace("/", ".")
+    for folder, activation in (("original", "Tanh"), ("port", "ReLU")):
+        Path(folder, helper).parent.mkdir(parents=True)
+        Path(folder, helper).write_text(f"from torch.nn import {activation} as Activation")
+        layers = "nn.Sequential(nn.Linear(3, 4), Activation())"
+        Path(folder, "model.py").write_text(f"from torch import nn\nfrom {module} import Activation\nnet = {layers}")
+    try:
+        result = run("compare original/model.py:net port/model.py:net --input x.npy --copy-weights")
+    finally:
+        for name in ("blocks", module):
+            sys.modules.pop(name, None)
+    assert result.exit_code == 1
+    assert "Going forward, the first difference is at '1'" in result.stdout
+
+
+def test_a_loss_sees_the_model_that_is_defined_beside_it():
+    loss = "def loss(output):\n    return 0 * output.sum() + net.weight.sum()"
+    Path("decay.py").write_text(f"import torch\nnet = torch.nn.Linear(3, 3)\n{loss}")
+    run("explain decay.py:net --input x.npy --loss decay.py:loss --report out.json")
+    assert json.loads(Path("out.json").read_text())["gradient_norm"] == pytest.approx(3)  # Nine ones.
+
+
+@pytest.mark.parametrize(
+    ("name", "encoding", "newline"),
+    [("bom.py", "utf-8-sig", "\n"), ("WINDOWS.PY", "utf-8", "\r\n"), ("my model.v2 (1).py", "utf-8", "\n")],
+)
+def test_a_script_as_an_editor_saves_it(name, encoding, newline):
+    Path(name).write_text(MODELS, encoding=encoding, newline=newline)
+    result = CliRunner().invoke(app, ["explain", f"{name}:build", "--input", "x.npy", "--loss", f"{name}:cut"])
+    assert result.exit_code == 1
+    assert f"{name}:27: return output.detach()" in result.stdout
+
+
 def test_a_mapping_file():
     Path("map.json").write_text('{"2": null, "": ["2"]}', encoding="utf-8-sig")
     result = run(
@@ -125,6 +160,7 @@ BAD_FILES = {
     "damaged": [lambda file: None, lambda file: file.write(Path("x.npy").read_bytes()[:-5])],
     "values of type": [lambda file: np.save(file, ["a"]), lambda file: np.save(file, np.zeros(2, "f4,i4"))],
     "no array": [np.savez],
+    "all by position or all by name": [lambda file: np.savez(file, X, mask=X)],
 }
 
 
@@ -165,17 +201,14 @@ def test_bad_use_exits_2_with_one_line(arguments, cause):
     assert_bad_use(run(f"compare models.py:build {arguments}"), cause)
 
 
+def test_a_script_in_utf_16_is_refused_by_name():
+    Path("wide.py").write_text(MODELS, encoding="utf-16")
+    assert_bad_use(run("explain wide.py:build --input x.npy"), "'wide.py' must be valid Python in UTF-8")
+
+
 def test_a_file_that_imports_mxnet_plainly():
     build = "def build():\n    net = mx.gluon.nn.Dense(2)\n    net.initialize()\n    return net\n"
     Path("gluon.py").write_text(f"import mxnet as mx\n{build}")
-    command = [
-        sys.executable,
-        "-c",
-        "from unigrad.cli import main; main()",
-        "explain",
-        "gluon.py:build",
-        "--input",
-        "x.npy",
-    ]
-    result = subprocess.run(command, capture_output=True, text=True)
+    command = [sys.executable, "-c", "from unigrad.cli import main; main()"]
+    result = subprocess.run([*command, "explain", "gluon.py:build", "--input", "x.npy"], capture_output=True, text=True)
     assert result.returncode == 0, result.stderr

@@ -13,6 +13,7 @@ from rich.progress import Progress
 from rich.text import Text
 
 from unigrad import registry
+from unigrad.reports.report import cell
 
 if TYPE_CHECKING:
     from unigrad.conformance import Result
@@ -47,7 +48,8 @@ def conformance(
                 progress.update(task, description=f"{len(results)} checks")
                 if result.status == "fail":
                     detail = f"\n{result.traceback}" if verbose and result.traceback else result.detail
-                    errors.print(Text(f"FAIL {name} {result.id}: {detail}"), soft_wrap=True)
+                    for line in f"FAIL {name} {result.id}: {detail}".splitlines():
+                        errors.print(Text(cell(line)), soft_wrap=True)
     console.print(report.table(results))
     ok = all(result.status != "fail" for result in results)
     if json_file:

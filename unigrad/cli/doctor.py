@@ -4,11 +4,13 @@ import importlib.util
 import platform
 from importlib import metadata
 
+import numpy as np
 import typer
 from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
+import unigrad as ug
 from unigrad import registry
 
 
@@ -23,7 +25,7 @@ def doctor() -> None:
         else:
             try:
                 row = (*_examine(name), "ok")
-            except Exception as error:  # a broken install can raise anything
+            except Exception as error:  # A broken install can raise anything.
                 row, broken = ("-", "-", "broken"), True
                 advice.append(f"{name}: {type(error).__name__}: {error}\n  To install it again: {plugin.install}")
         table.add_row(*map(Text, (name, *row)))
@@ -37,9 +39,6 @@ def doctor() -> None:
 
 def _examine(name: str) -> tuple[str, str]:
     """The framework's version and devices, once it has differentiated a function."""
-    import numpy as np
-
-    import unigrad as ug
     from unigrad.conformance import load_kit
 
     slope = ug.input_grad(lambda x: x * x, np.array([3.0], "float32"), backend=name)
