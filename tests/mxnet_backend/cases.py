@@ -15,7 +15,6 @@ class Case(NamedTuple):
     shape: tuple = (3, 4, 5)
     double: bool = True  # Whether the operator computes in float64 when it is given that.
     lacks: str = ""  # The operator that has no second derivative.
-    mixes: bool = False  # Whether it uses batch statistics in training mode.
 
 
 class Function(mx.gluon.HybridBlock):
@@ -145,13 +144,13 @@ LAYERS = {
     "AvgPool2D-padded-ceil": Case(lambda: nn.AvgPool2D(3, 2, 1, ceil_mode=True), IMAGES),
     "MaxPool2D-last": Case(lambda: nn.MaxPool2D(layout="NHWC"), IMAGES),
     "ReflectionPad2D": Case(lambda: nn.ReflectionPad2D(2), IMAGES),
-    **{f"BatchNorm-{len(s)}": Case(nn.BatchNorm, s, mixes=True) for s in ((6, 4), (3, 4, 5), IMAGES)},
-    "BatchNorm-wide": Case(lambda: chain(nn.Conv2D(16, 3), nn.BatchNorm(), nn.Activation("relu")), WIDE, mixes=True),
-    "BatchNorm-last": Case(lambda: nn.BatchNorm(axis=-1), IMAGES, mixes=True),
-    "BatchNorm-bare": Case(lambda: nn.BatchNorm(scale=False, center=False), WIDE, mixes=True),
+    **{f"BatchNorm-{len(s)}": Case(nn.BatchNorm, s) for s in ((6, 4), (3, 4, 5), IMAGES)},
+    "BatchNorm-wide": Case(lambda: chain(nn.Conv2D(16, 3), nn.BatchNorm(), nn.Activation("relu")), WIDE),
+    "BatchNorm-last": Case(lambda: nn.BatchNorm(axis=-1), IMAGES),
+    "BatchNorm-bare": Case(lambda: nn.BatchNorm(scale=False, center=False), WIDE),
     "BatchNorm-global": Case(lambda: nn.BatchNorm(use_global_stats=True), WIDE),
-    "BatchNormReLU": Case(nn.BatchNormReLU, (3, 2, 3, 2), double=False, mixes=True),
-    "SyncBatchNorm": Case(lambda: contrib.nn.SyncBatchNorm(num_devices=1), IMAGES, double=False, mixes=True),
+    "BatchNormReLU": Case(nn.BatchNormReLU, (3, 2, 3, 2), double=False),
+    "SyncBatchNorm": Case(lambda: contrib.nn.SyncBatchNorm(num_devices=1), IMAGES, double=False),
     "InstanceNorm": Case(lambda: nn.InstanceNorm(scale=True), IMAGES, double=False),
     "LayerNorm": Case(nn.LayerNorm),
     "LayerNorm-axis": Case(lambda: nn.LayerNorm(axis=1)),

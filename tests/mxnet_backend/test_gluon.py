@@ -51,6 +51,12 @@ def test_an_exported_model(tmp_path):
     assert_allclose(got, expected, rtol=1e-5)
 
 
+def test_an_exported_model_that_lacks_an_input():
+    a, b = mx.sym.var("a"), mx.sym.var("b")
+    with pytest.raises(ug.UnigradError, match=r"got 1 .* one array for each"):
+        ug.input_grad(mx.gluon.SymbolBlock(a * b, [a, b]), nd.ones(2))
+
+
 def test_a_hybridized_parent_that_infers_a_recurrent_state():
     net, x = chain(rnn.GRU(3, layout="NTC")), nd.random.normal(shape=(2, 4, 5))
     net.initialize()

@@ -174,3 +174,48 @@ def test_rounding_a_sum_gives_true_zeros(name):
     ):
         assert_allclose(value.output.asnumpy(), model(*inputs).asnumpy())
         assert_allclose([g.asnumpy() for g in gradients], np.zeros((2, 2)))
+
+
+STEPS = np.arange(24, dtype=np.float32).reshape(4, 2, 3)
+
+
+@pytest.mark.parametrize("axis", [0, 1])
+def test_the_last_step_without_lengths(axis):
+    value, gradient = ug.input_grad(lambda x: nd.SequenceLast(x, axis=axis), STEPS, backend="mxnet", with_value=True)
+    expected = np.zeros_like(STEPS)
+    np.moveaxis(expected, axis, 0)[-1] = 1
+    np.testing.assert_array_equal(value.output, STEPS.take(-1, axis))
+    np.testing.assert_array_equal(gradient, expected)
+
+
+@pytest.mark.parametrize("operator", ["SequenceLast", "SequenceMask", "SequenceReverse"])
+@pytest.mark.parametrize("lengths", [None, [2, 4]])
+def test_sequence_operators_against_finite_differences(operator, lengths):
+    options = {"sequence_length": nd.array(lengths), "use_sequence_length": True} if lengths else {}
+    assert ug.check_grad(lambda x: getattr(nd, operator)(x, **options), STEPS, backend="mxnet").ok
+
+
+# Each works on NumPy arrays too, which tell what it reads.
+FROM_THE_END = {
+    "rows": lambda x: x[[-1, 0, -1]],
+    "columns": lambda x: x[:, [-1, -3]],
+    "elements": lambda x: x[[-1, 0], [1, -2]],
+}
+
+
+@pytest.mark.parametrize("name", FROM_THE_END)
+def test_negative_indices(name):
+    read, x = FROM_THE_END[name], nd.ones((4, 5))
+    expected = np.bincount(read(np.arange(20).reshape(4, 5)).ravel(), minlength=20).reshape(4, 5)
+    assert_allclose(ug.input_grad(read, x).asnumpy(), expected)
+    assert_allclose(ug.input_grad(read, x, create_graph=True).asnumpy(), expected)
+    assert_allclose(ug.prepare(ug.input_grad, read)(x).asnumpy(), expected)
+
+
+@pytest.mark.parametrize("method", ["vmap", "loop"])
+def test_negative_indices_that_differ_between_samples(method):
+    layer = Function(lambda F, x, w: F.gather_nd(w, F.transpose(x)), w=(2, 3))
+    layer.initialize()
+    layer.hybridize()
+    got = ug.per_sample_grad(layer, nd.array([[-1, -1], [0, -3], [-2, 1]], dtype="int32"), method=method)
+    assert_allclose(got["w"].asnumpy().reshape(3, 6), np.eye(6)[[5, 0, 1]])

@@ -22,7 +22,7 @@ def loss(y):
 
 def moving(block, x):
     """The arrays to differentiate by: the input, unless it only gives indices, and the weights."""
-    weights = {n: p for n, p in ug.parameters(block).items()}
+    weights = dict(ug.parameters(block))
     try:
         ug.input_grad(block, x)
     except ug.DisconnectedError:
@@ -129,17 +129,16 @@ def test_vectorised_and_compiled_calls_match_the_loop(name, caplog):
 def test_repeated_backward_passes_match_fresh_ones(name):
     block, x = build(CASES[name], hybridized=True)
     wanted = next(iter(moving(block, x)))
-    chosen = {} if wanted is None else {"params": wanted}
+    chosen = {} if wanted is None else {"params": f"0.{wanted}"}
 
     def three_losses(x):
         y = block(x)
         return mx.nd.concat(loss(y), loss(2 * y), loss(-y), dim=0)
 
     def rows(result):
-        return (result if wanted is None else result["0." + wanted]).asnumpy()
+        return (result if wanted is None else result[chosen["params"]]).asnumpy()
 
     model = ug.Functional(lambda _, x: three_losses(x), [block])
-    chosen = {key: "0." + value for key, value in chosen.items()}
     call = ug.input_grad if wanted is None else ug.param_grad
     expected = np.stack([rows(call(model, x, cotangent=row, **chosen)) for row in mx.nd.eye(3)])
     for chunk_size in (1, 3):

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from unigrad.errors import UnsupportedError
+from unigrad.errors import ArgumentError, UnsupportedError
 from unigrad_mxnet import private
 from unigrad_mxnet.private import Array, mx
 from unigrad_mxnet.rules import repairs
@@ -34,7 +34,10 @@ def call(block: Any, *args: Any) -> Any:
                 "Load the parameters into the HybridBlock that it was exported from."
             )
     if not has_source:
-        raise ValueError(f"The SymbolBlock's inputs do not match the {len(args)} that it was given.")
+        raise ArgumentError(
+            f"A SymbolBlock takes the inputs that its graph was made with, but got {len(args)} that differ from them "
+            "in number or nesting. Pass a tuple with one array for each of its input names."
+        )
     with private.not_hybridized(block):
         return mx.gluon.HybridBlock.forward(block, *args)
 

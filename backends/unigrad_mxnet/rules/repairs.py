@@ -8,7 +8,7 @@ from typing import Any
 from unigrad_mxnet import private
 from unigrad_mxnet.private import Array, mx
 from unigrad_mxnet.rules.table import Table
-from unigrad_mxnet.runtime.operators import cut, emit, full, full_like, is_float, op, reduced_axes, reshape
+from unigrad_mxnet.runtime.operators import cast, cut, emit, full, full_like, is_float, op, reduced_axes, reshape
 from unigrad_mxnet.runtime.session import recording, session, untraced
 from unigrad_mxnet.runtime.tape import Attrs, attribute
 from unigrad_mxnet.runtime.variables import surely_unwanted, surely_wanted
@@ -39,7 +39,7 @@ _CUTS = [
 _INDICES = {
     "Embedding": 0,
     "where": 0,
-    **dict.fromkeys(["take", "pick", "batch_take", "gather_nd", "scatter_nd", "softmax_cross_entropy"], 1),
+    **dict.fromkeys(["take", "pick", "gather_nd", "scatter_nd", "softmax_cross_entropy"], 1),
     **dict.fromkeys(["reshape_like", "broadcast_like", "slice_like"], 1),
     **dict.fromkeys(["SequenceMask", "SequenceReverse", "SequenceLast"], 1),
 }
@@ -114,6 +114,19 @@ def _sequence_last(name: str, inputs: list[Array], attrs: Attrs) -> list[Array]:
     x, axis = inputs[0], attribute(attrs, "axis", 0)
     last = op("slice_axis", x, axis=axis, begin=x.shape[axis] - 1, end=x.shape[axis])
     return [reshape(last, x.shape[:axis] + x.shape[axis + 1 :])]
+
+
+@_REPAIRS.register("gather_nd")
+def _gather(name: str, inputs: list[Array], attrs: Attrs) -> list[Array]:
+    """Only its forward pass counts a negative index from the end. The backward pass writes outside the array."""
+    x, indices = inputs
+    if mx.autograd.is_recording() and indices.size:
+        with recording(False):
+            indices, one_each = cast(indices, "float64"), (1,) * indices.ndim
+            sizes = [full_like(indices, size, one_each) for size in x.shape[: indices.shape[0]]]
+            shift = op("broadcast_mul", op("_lesser_scalar", indices, scalar=0), op("Concat", *sizes, dim=0))
+            indices = op("elemwise_add", indices, shift)
+    return _cut_indices(name, [x, indices], attrs)
 
 
 @_REPAIRS.register("FullyConnected")
