@@ -10,6 +10,7 @@ from unigrad.porting import form
 from unigrad.porting.form import Layer, Piece
 
 _NORMS = {"BatchNorm": "batch", "LayerNorm": "layer", "RMSNorm": "rms", "GroupNorm": "group", "InstanceNorm": "group"}
+_CELLS = {"LSTMCell": "lstm", "OptimizedLSTMCell": "lstm", "GRUCell": "gru", "SimpleCell": "rnn"}
 _HIDDEN: dict[str, Any] = {"input": None, "output": None}  # A cell shows single steps only.
 
 
@@ -48,10 +49,10 @@ def _flax(kind: str, layer: Any, linen: bool) -> list[Layer]:
 
 
 def _flax_cell(kind: str, prefix: str, linen: bool, **details: Any) -> list[Layer]:
-    cells = {"LSTMCell": ("lstm", "ifgo"), "OptimizedLSTMCell": ("lstm", "ifgo"), "GRUCell": ("gru", "rzn")}
-    if kind not in (*cells, "SimpleCell"):
+    if kind not in _CELLS:
         return []
-    neutral, order = cells.get(kind, ("rnn", "h"))
+    neutral = _CELLS[kind]
+    order = form.GATES[neutral]
 
     def pieces(side: str, array: str) -> dict[str, Piece]:
         if not linen and kind != "LSTMCell":
@@ -82,7 +83,8 @@ def _equinox(kind: str, layer: Any, nest: Any) -> list[Layer]:
         statistics = _statistics(layer, nest) if kind == "BatchNorm" else ()
         return [form.normalisation(_NORMS[kind], layer.eps, "weight", "bias", *statistics)]
     if kind in ("LSTMCell", "GRUCell"):
-        neutral, order = ("lstm", "ifgo") if kind == "LSTMCell" else ("gru", "rzn")
+        neutral = _CELLS[kind]
+        order = form.GATES[neutral]
         given, hidden = (form.gates(order, name, np.transpose) for name in ("weight_ih", "weight_hh"))
         return [form.recurrent(neutral, given, hidden, form.gates(order, "bias"), {"n": Piece("bias_n")}, **_HIDDEN)]
     return []

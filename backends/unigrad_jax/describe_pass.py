@@ -1,7 +1,7 @@
 """A forward pass on JAX, seen from inside."""
 
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from typing import Any
 
 import jax
@@ -9,8 +9,8 @@ import jax.numpy as jnp
 
 from unigrad.contract.backend import Arrays
 from unigrad.contract.inspector import Inspector
-from unigrad.diagnosis.flow import FLAT, PICKS, TO_INTEGER, Flow
-from unigrad.diagnosis.inspectors import patched
+from unigrad.diagnosis.flow import TO_INTEGER, Flow
+from unigrad.diagnosis.patching import patched
 from unigrad.porting.form import Layer
 from unigrad_jax import closures, private
 from unigrad_jax.describe import describe
@@ -33,14 +33,8 @@ class JaxInspector(Inspector):
 
     @contextmanager
     def following(self, flow: Flow) -> Iterator[None]:
-        def item(tracer: Any, *args: Any) -> Any:
-            flow.cuts_by(".item()", [tracer], leaves=True)
-            return tracer.aval.item.fun(tracer, *args)
-
-        with ExitStack() as stack:
-            stack.enter_context(patched(jax.core.Tracer, "item", item))
-            stack.enter_context(jax.disable_jit())
-            stack.enter_context(_Follower(flow).active())
+        item = flow.leaving(".item()", lambda tracer, *args: tracer.aval.item.fun(tracer, *args))
+        with patched(jax.core.Tracer, "item", item), jax.disable_jit(), _Follower(flow).active():
             yield
 
     @contextmanager
@@ -71,10 +65,7 @@ class _Follower(private.Interceptor):
 
     def _note(self, name: str, inputs: Sequence[Any], outputs: Sequence[Any]) -> None:
         kinds = [jax.typeof(output).dtype for output in outputs]
-        if name in ("stop_gradient", *FLAT, *PICKS):
-            self._flow.cuts_by(name, inputs, outputs)
-        elif name == "convert_element_type" and jnp.issubdtype(kinds[0], jnp.integer):
-            self._flow.cuts_by(TO_INTEGER, inputs, outputs)
-        else:
-            floating = [y for y, kind in zip(outputs, kinds, strict=True) if jnp.issubdtype(kind, jnp.inexact)]
-            self._flow.passes(inputs, floating)
+        if name == "convert_element_type" and jnp.issubdtype(kinds[0], jnp.integer):
+            name = TO_INTEGER
+        floating = [y for y, kind in zip(outputs, kinds, strict=True) if jnp.issubdtype(kind, jnp.inexact)]
+        self._flow.operation(name, inputs, outputs, floating)

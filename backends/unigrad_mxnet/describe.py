@@ -19,9 +19,6 @@ _PACKED = ("i2h_weight", "h2h_weight", "i2h_bias", "h2h_bias")
 
 
 def describe(layer: Any) -> list[Layer]:
-    def among(kinds: dict[Any, str]) -> str | None:
-        return next((kind for base, kind in kinds.items() if isinstance(layer, base)), None)
-
     options = private.layer_options(layer)
     if isinstance(layer, nn.Dense):
         given = (lambda x: x.reshape(len(x), -1)) if options["flatten"] else form.same
@@ -34,12 +31,12 @@ def describe(layer: Any) -> list[Layer]:
         return [form.convolution(weight, "bias", len(options["kernel"]), last, **window)]
     if isinstance(layer, nn.Embedding):
         return [form.embedding("weight")]
-    if kind := among(_NORMS):
+    if kind := form.kind_of(type(layer), _NORMS):
         scale, spare = (None, ["gamma"]) if options.get("fix_gamma") else ("gamma", [])
         return [form.normalisation(kind, options["eps"], scale, "beta", "running_mean", "running_var", spare=spare)]
-    if kind := among(_CELLS):
+    if kind := form.kind_of(type(layer), _CELLS):
         return [form.packed_recurrent(kind, _PACKED, input=None, output=None)]
-    if (kind := among(_RECURRENT)) and not options["projection_size"]:
+    if (kind := form.kind_of(type(layer), _RECURRENT)) and not options["projection_size"]:
         return form.stacked_recurrent(kind, options["num_layers"], options["dir"], _level_names)
     return []
 

@@ -1,13 +1,13 @@
 """A forward pass on MXNet, seen from inside: the tape lists every operator."""
 
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from typing import Any
 
 from unigrad.contract.backend import Arrays
 from unigrad.contract.inspector import Inspector
-from unigrad.diagnosis.flow import FLAT, PICKS, TO_INTEGER, Flow
-from unigrad.diagnosis.inspectors import patched
+from unigrad.diagnosis.flow import TO_INTEGER, Flow
+from unigrad.diagnosis.patching import all_patched
 from unigrad.porting.form import Layer
 from unigrad_mxnet import intercept, private
 from unigrad_mxnet.describe import CONVOLUTIONS, describe, nn
@@ -36,10 +36,7 @@ class MXNetInspector(Inspector):
 
     @contextmanager
     def following(self, flow: Flow) -> Iterator[None]:
-        follower = _Follower(flow)
-        with intercept.tracing(), ExitStack() as stack:
-            for patch in follower.patches():
-                stack.enter_context(patched(*patch))
+        with intercept.tracing(), all_patched(_Follower(flow).patches()):
             yield
 
     @contextmanager
@@ -69,7 +66,8 @@ class _Follower:
         def call(function: Any, *inputs: Any) -> Any:
             with flow.unseen():  # It pauses recording, and cuts nothing.
                 result = custom(function, *inputs)
-            flow.passes(current(inputs), result if isinstance(result, list | tuple) else [result])
+            outputs = result if isinstance(result, list | tuple) else [result]
+            flow.operation("", current(inputs), outputs, outputs)
             return result
 
         return [
@@ -91,14 +89,9 @@ class _Follower:
         self._note("detach" if name == "BlockGrad" else name, current(inputs), outputs, recorded)
 
     def _note(self, name: str, inputs: Arrays, outputs: Arrays, recorded: bool) -> None:
-        flow = self._flow
-        if name in ("detach", "BlockGrad", *FLAT, *PICKS):
-            flow.cuts_by("stop_gradient" if name == "BlockGrad" else name, inputs, outputs)
+        if name == "BlockGrad":
+            name = "stop_gradient"
         elif name in ("Cast", "_copyto") and not operators.is_float(outputs[0]):
-            flow.cuts_by(TO_INTEGER, inputs, outputs)
-        elif name in (*repairs.PREDICATES, "ones_like", "zeros_like", "shape_array", "size_array"):
-            return
-        elif recorded:
-            flow.passes(inputs, outputs)
-        else:
-            flow.unrecorded("autograd.pause", inputs, outputs)
+            name = TO_INTEGER
+        if name not in (*repairs.PREDICATES, "ones_like", "zeros_like", "shape_array", "size_array"):
+            self._flow.operation(name, inputs, outputs, outputs, "" if recorded else "autograd.pause")

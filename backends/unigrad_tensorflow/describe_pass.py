@@ -10,11 +10,9 @@ import tensorflow as tf
 
 from unigrad.contract.backend import Arrays
 from unigrad.contract.inspector import Inspector
-from unigrad.diagnosis.flow import FLAT, PICKS, TO_INTEGER, Flow
-from unigrad.diagnosis.inspectors import patched
+from unigrad.diagnosis.flow import TO_INTEGER, Flow
+from unigrad.diagnosis.patching import all_patched
 from unigrad_tensorflow import private
-
-_LEAVING = {"numpy": "NumPy", "__array__": "NumPy", "__float__": "float()"}
 
 
 class TensorFlowInspector(Inspector):
@@ -41,15 +39,12 @@ class TensorFlowInspector(Inspector):
     @contextmanager
     def following(self, flow: Flow) -> Iterator[None]:
         tensor = type(tf.constant(0))
-        with ExitStack() as stack:
-            stack.enter_context(private.on_each_operation(functools.partial(_note, flow)))
-            # NumPy reads a tensor's buffer without calling any of its methods.
-            for owner, names in ((tensor, _LEAVING), (np, {"asarray": "NumPy", "array": "NumPy"})):
-                for name, by in names.items():
-                    stack.enter_context(patched(owner, name, _leaving(flow, by, getattr(owner, name))))
-            stack.enter_context(
-                patched(tensor, private.EAGER_COPY, _copying(flow, getattr(tensor, private.EAGER_COPY)))
-            )
+        # NumPy reads a tensor's buffer without calling any of its methods, so its own functions are watched too.
+        exits = [(tensor, "numpy"), (tensor, "__array__"), (np, "asarray"), (np, "array")]
+        patches = [(owner, name, flow.leaving("NumPy", getattr(owner, name))) for owner, name in exits]
+        patches.append((tensor, "__float__", flow.leaving("float()", tensor.__float__)))
+        patches.append((tensor, private.EAGER_COPY, _copying(flow, getattr(tensor, private.EAGER_COPY))))
+        with private.on_each_operation(functools.partial(_note, flow)), all_patched(patches):
             yield
 
     @contextmanager
@@ -65,15 +60,13 @@ class TensorFlowInspector(Inspector):
 
 def _note(flow: Flow, kind: Any, inputs: Any, attrs: Any, outputs: Any, *name_and_graph: Any, **names: Any) -> None:
     name = tf.compat.as_str(kind).lower()
-    floating = [y for y in outputs if y.dtype.is_floating or y.dtype.is_complex or y.dtype == tf.variant]
-    if name in (*FLAT, *PICKS):
-        flow.cuts_by(name, inputs, outputs)
-    elif name == "cast" and outputs[0].dtype.is_integer:
-        flow.cuts_by(TO_INTEGER, inputs, outputs)
+    if name == "cast" and outputs[0].dtype.is_integer:
+        name = TO_INTEGER
     elif name == "stopgradient" or (name == "identity" and not private.recording()):
-        flow.cuts_by("stop_gradient", inputs, outputs)
-    elif not name.endswith("like"):
-        flow.passes(inputs, floating)
+        name = "stop_gradient"
+    if not name.endswith("like"):
+        floating = [y for y in outputs if y.dtype.is_floating or y.dtype.is_complex or y.dtype == tf.variant]
+        flow.operation(name, inputs, outputs, floating)
 
 
 def _copying(flow: Flow, native: Any) -> Any:
@@ -85,12 +78,3 @@ def _copying(flow: Flow, native: Any) -> Any:
         return result
 
     return copy
-
-
-def _leaving(flow: Flow, by: str, native: Any) -> Any:
-    def read(*args: Any, **kwargs: Any) -> Any:
-        flow.cuts_by(by, args[:1], leaves=True)
-        with flow.unseen():
-            return native(*args, **kwargs)
-
-    return read

@@ -27,9 +27,6 @@ def describe(layer: Any) -> list[Layer]:
     scripted = isinstance(layer, torch.jit.RecursiveScriptModule)
     native = getattr(nn, layer.original_name, type(layer)) if scripted else type(layer)
 
-    def among(kinds: dict[Any, str]) -> str | None:
-        return next((kind for base, kind in kinds.items() if issubclass(native, base)), None)
-
     if issubclass(native, nn.Linear):
         return [form.dense(Piece("weight", np.transpose), "bias")]
     if type(layer).__name__ == "Conv1D" and hasattr(layer, "nf"):  # Hugging Face's dense layer.
@@ -44,11 +41,11 @@ def describe(layer: Any) -> list[Layer]:
         return [form.embedding("weight")]
     if issubclass(native, nn.MultiheadAttention):
         return _attention(layer)
-    if kind := among(_NORMS):
+    if kind := form.kind_of(native, _NORMS):
         return [form.normalisation(kind, layer.eps, "weight", "bias", "running_mean", "running_var")]
-    if kind := among(_CELLS):
+    if kind := form.kind_of(native, _CELLS):
         return [form.packed_recurrent(kind, _PACKED, input=None, output=None)]
-    if (kind := among(_RECURRENT)) and not layer.proj_size:
+    if (kind := form.kind_of(native, _RECURRENT)) and not layer.proj_size:
         return form.stacked_recurrent(kind, layer.num_layers, 1 + layer.bidirectional, _level_names)
     return []
 

@@ -11,14 +11,14 @@ from torch.overrides import TorchFunctionMode
 
 from unigrad.contract.backend import Arrays
 from unigrad.contract.inspector import Inspector
-from unigrad.diagnosis.flow import FLAT, PICKS, TO_INTEGER, Flow
+from unigrad.diagnosis.flow import TO_INTEGER, Flow
 from unigrad.porting.form import Layer
 from unigrad_torch import private
 from unigrad_torch.autograd import Substitution
 from unigrad_torch.describe import describe
 
 _LEAVING = {"item": ".item()", "tolist": ".tolist()", "float": "float()", "numpy": "NumPy", "array": "NumPy"}
-_STOPS = {"detach": "detach", "data": ".data", "tensor": "torch.tensor()", **{name: name for name in (*FLAT, *PICKS)}}
+_COPIES = {"data": ".data", "tensor": "torch.tensor()"}
 _CASTS = ("long", "int", "short", "byte", "to", "type")
 _APPLY = torch.autograd.Function.apply.__func__.__code__
 
@@ -62,15 +62,19 @@ class _Follower(TorchFunctionMode):
         if not outputs or name.endswith("_like") or name.startswith("new_"):
             return result
         floating = [y for y in outputs if y.is_floating_point() or y.is_complex()]
-        if name in _STOPS:
-            flow.cuts_by(_STOPS[name], inputs, outputs)
+        if name in _COPIES:
+            flow.cuts_by(_COPIES[name], inputs, outputs)
         elif not floating and name in _CASTS and outputs[0].dtype is not torch.bool:
             flow.cuts_by(TO_INTEGER, inputs[:1], outputs)
-        elif torch.is_grad_enabled() or _in_custom_function():
-            flow.passes(inputs, floating)
         else:
-            flow.unrecorded("inference_mode" if torch.is_inference_mode_enabled() else "no_grad", inputs, floating)
+            flow.operation(name, inputs, outputs, floating, _paused_by())
         return result
+
+
+def _paused_by() -> str:
+    if torch.is_grad_enabled() or _in_custom_function():
+        return ""
+    return "inference_mode" if torch.is_inference_mode_enabled() else "no_grad"
 
 
 def _tensors(nest: Any) -> Arrays:

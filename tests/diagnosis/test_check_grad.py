@@ -82,6 +82,11 @@ def test_float64_complex_and_constant_functions():
     assert ug.check_grad(lambda x: x * 0, X, backend="torch").ok
 
 
+def test_empty_inputs_are_refused():
+    with pytest.raises(ug.UnigradError, match="every floating array is empty"):
+        ug.check_grad(lambda x: x * x, X[:0], backend="torch")
+
+
 def test_a_weight_that_the_loss_reads_through_a_closure(backend):
     model = network(backend, (4, 4))
     weight = {

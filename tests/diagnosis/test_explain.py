@@ -1,11 +1,12 @@
 import contextlib
 import sys
+import threading
 
 import numpy as np
 import pytest
 
 import unigrad as ug
-from tests.diagnosis.networks import batch, dense_names, network, stop
+from tests.diagnosis.networks import batch, dense_names, network, steeper, stop
 
 X, Y = batch()
 
@@ -144,6 +145,37 @@ def test_a_vanishing_gradient_is_marked():
     assert (rows(report)["24"]["status"], rows(report)["0"]["status"], report.ok) == ("", "vanishing", False)
 
 
+@pytest.mark.parametrize("factor", [1e-170, 1e170, 1e308])
+def test_an_extreme_gradient_is_neither_zero_nor_infinite(factor):
+    report = ug.explain(lambda x: x * factor, np.zeros(2), backend="torch")
+    assert rows(report)["input"]["gradient_norm"] / factor == pytest.approx(np.sqrt(2))
+    assert report.ok
+    assert "<svg" in report._repr_html_()
+
+
+def test_a_thread_that_loads_data_hides_no_cut():
+    loading, cut, stop_gradient = threading.Event(), threading.Event(), stop("tensorflow")
+
+    class Image:
+        def __array__(self, *args, **kwargs):
+            loading.set()
+            cut.wait(60)
+            return X
+
+    def f(x):
+        loading.clear()
+        cut.clear()
+        loader = threading.Thread(target=lambda: np.asarray(Image()))
+        loader.start()
+        loading.wait(60)
+        y = stop_gradient(x)
+        cut.set()
+        loader.join()
+        return x + y
+
+    assert [cut["by"] for cut in ug.explain(f, X, backend="tensorflow").cuts] == ["stop_gradient"]
+
+
 def test_the_first_nan_is_marked(backend):
     nets = {"first": network(backend, (4, 4, 4)), "second": network(backend, (4, 4))}
 
@@ -159,8 +191,6 @@ def test_the_first_nan_is_marked(backend):
 
 
 def test_a_custom_rule_is_no_cut(backend):
-    from tests.diagnosis.networks import steeper
-
     rule = steeper(backend, 2.0)
     report = ug.explain(network(backend, (4, 4)), X, loss=lambda output: rule(output))
     assert report.ok, str(report)

@@ -3,7 +3,7 @@ import importlib
 import numpy as np
 
 import unigrad as ug
-from unigrad.porting.copying import adapted
+from unigrad.porting.side import adapted
 
 ARCHITECTURES = ("cnn", "transformer", "lstm")
 

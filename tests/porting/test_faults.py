@@ -124,7 +124,7 @@ def test_the_tolerance_fits_the_dtype():
     x = np.linspace(1, 2, 5)
     assert ug.compare(f, g, x.astype(np.float32), backend="torch").ok
     assert not ug.compare(f, g, x, backend="torch").ok
-    assert ug.compare(f, g, x, backend="torch", tolerance=1e-5).ok
+    assert ug.compare(f, g, x, backend="torch", tolerance=np.float32(1e-5)).ok
 
 
 def test_one_wrong_element_among_many_counts():
@@ -136,6 +136,18 @@ def test_one_wrong_element_among_many_counts():
 @pytest.mark.parametrize("port", [lambda x: x[:, :1], lambda x: (x, x), lambda x: x.T])
 def test_outputs_of_another_form_differ(port):
     assert not ug.compare(lambda x: x, port, np.arange(4.0).reshape(2, 2), backend="torch").ok
+
+
+def test_integer_outputs_must_be_equal(backend):
+    def labelled(label):
+        return lambda x, ids: (x * x, ids + label)
+
+    inputs = np.ones(2, np.float32), np.array([100_000, 200_000], np.int32)
+    assert ug.compare(labelled(0), labelled(0), inputs, backend=backend).ok
+    assert ug.compare(labelled(0), labelled(1), inputs, backend=backend).first_forward == "integer output"
+    report = ug.compare(labelled(0), lambda x, ids: x * x, inputs, backend=backend)
+    assert report.ok
+    assert "Integer outputs are compared only" in str(report)
 
 
 def test_compare_runs_in_inference_mode_and_changes_nothing():

@@ -71,6 +71,8 @@ def test_a_missing_layer_is_an_error_that_lists_the_candidates():
         ({"a": 0}, "dotted names"),
         ([("a", "0")], "must be a dict"),
         ({"a.weight": ("0.weight", (0, 0))}, "order of the 2 axes"),
+        ({"a.weight": ("0.weight", (1, "0"))}, "order of the 2 axes"),
+        ({"a": ("0", (1, 0))}, "only between two parameters"),
     ],
 )
 def test_a_wrong_mapping_is_refused(mapping, match):
@@ -149,6 +151,13 @@ def test_an_immutable_target_comes_back_new():
     target = ug.Functional(lambda p, x: x @ p["w"] + p["b"], {"w": jnp.zeros((4, 3)), "b": jnp.zeros(3)})
     np.testing.assert_allclose(ug.copy_weights(source, target)(X.numpy()), source(X).detach(), atol=1e-6)
     assert not target.params["w"].any()
+
+
+def test_inputs_may_be_the_sources_own_arrays():
+    jnp = ug.load("jax").numpy
+    source = nn.Linear(4, 3, bias=False)
+    target = ug.copy_weights(source, ug.Functional(lambda w, x: x @ w["w"], {"w": jnp.zeros((4, 3))}), inputs=X)
+    np.testing.assert_array_equal(target.params["w"], source.weight.detach().T)
 
 
 def test_a_source_without_weights_is_refused():

@@ -3,29 +3,28 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
 
-from unigrad import arrays, nests
-from unigrad.arguments import losses
-from unigrad.arguments.selection import Wanted
-from unigrad.call import Call
-from unigrad.contract.backend import Arrays, Watch
-from unigrad.diagnosis.inspectors import inspector_of
-from unigrad.diagnosis.recording import INFERENCE, Subject, input_names, to_host, weight_slots
+from unigrad import nests
+from unigrad.diagnosis.objective import Objective, Values
 from unigrad.diagnosis.slopes import AGREES, KINK, NOT_FINITE, UNCLEAR, WRONG, Slope, integrate, measure
-from unigrad.errors import ArgumentError, check_choice, disconnected
+from unigrad.diagnosis.subject import Subject, lenient_mode
+from unigrad.errors import ArgumentError
 from unigrad.reports.report import Plot, Report, Row
 
-GROUPS = 4  # The parameters are checked in so many parts, so that a small faulty part is not drowned.
-_EPSILON = {"float16": 2.0**-10, "bfloat16": 2.0**-7, "float32": 2.0**-23, "complex64": 2.0**-23}
+_GROUPS = 4  # The parameters are checked in so many parts, so that a small faulty part is not drowned.
 _NUDGE = 0.03
 _PLAINLY_WRONG = 0.1
-
-Values = list[np.ndarray]
+_NAN_AT_KINK = "NaN at a kink"
+_FINDINGS = {
+    WRONG: "A wrong rule or a cut path lies between the loss and: {}. ug.explain shows cuts.",
+    NOT_FINITE: "The loss or its gradient is NaN or infinite for: {}. ug.explain shows where that begins.",
+    _NAN_AT_KINK: "The gradient is not finite at this point, a kink such as a norm at 0, and right next to it: {}.",
+    KINK: "This point is on a kink, where the slope differs on the two sides and the framework picks a value: {}.",
+    UNCLEAR: "Rounding hides the slope for: {}. Check those in float64.",
+}
 
 
 class GradientCheck(Report):
@@ -49,92 +48,18 @@ def check_grad(
 
     Without a loss, the outputs get random weights. A kink is named, and leaves the report `ok`; a wrong rule does not.
     """
-    check_choice("training", training, (None, True, False))
-    subject = Subject(model, inputs, targets, loss, INFERENCE if training is False else training, backend)
-    return check(subject, params, seed)
+    return check(Subject(model, inputs, targets, loss, lenient_mode(training), backend), params, seed)
 
 
 def check(subject: Subject, params: Any = None, seed: int = 0) -> GradientCheck:
     with np.errstate(all="ignore"):
-        return subject.within(lambda call: _check(_Objective(call, params, seed), np.random.default_rng(seed)))
-
-
-class _Objective:
-    """The loss as a function of NumPy arrays: the floating inputs, then the parameters."""
-
-    def __init__(self, call: Call, params: Any, seed: int) -> None:
-        self._call, self._backend, self._seed = call, call.backend, seed
-        inputs, slots = input_names(call), weight_slots(call.models, params)
-        if not inputs and not slots:
-            raise disconnected("something", "there is no floating input and no trainable parameter")
-        self.names, self.inputs = [*inputs, *(call.models.slots[slot].name for slot in slots)], len(inputs)
-        self._wanted, self._point = Wanted(tuple(inputs.values()), slots), call.point
-        self._natives = self._point.take(self._wanted)
-        self.start = [self._host(array) for array in self._natives]
-        self.epsilon = max(_EPSILON.get(self._backend.dtype(array), 2.0**-52) for array in self._natives)
-        self._weights: Values = self._slope_of_loss() if isinstance(call.loss, str) else []
-
-    def _slope_of_loss(self) -> Values:
-        """A named loss needs no check. As weights on the output, it rounds far less than as one float32 number."""
-        call, backend = self._call, self._backend
-        seen = call.loss_pass(self._point)[1]
-        call.check_labels(seen)
-        targets = call.data.targets.nest(self._point.leaves)
-
-        def loss(outputs: Arrays, values: Arrays, watch: Watch) -> tuple[Arrays, Arrays]:
-            return [losses.evaluate(backend, call.loss, outputs[0], targets, False)[0]], []
-
-        assert seen.value
-        pullback = backend.vjp(loss, [backend.detach(seen.value.output)], [], graph=False)
-        return list(map(self._host, pullback.pull([backend.xp.ones_like(pullback.outputs[0])])))
-
-    def _host(self, array: Any) -> np.ndarray:
-        return to_host(self._backend, array).astype(complex if arrays.is_complex(self._backend, array) else float)
-
-    def _native(self, value: np.ndarray, like: Any) -> Any:
-        return self._backend.from_numpy(value, self._backend.dtype(like), like)
-
-    def _outputs(self, primals: Arrays, values: Arrays) -> Arrays:
-        call, own = self._call, callable(self._call.loss)
-        outputs = (call.loss_pass if own else call.output_pass)(self._point.moved(self._wanted, primals, values))[0]
-        if not self._weights:
-            random, shapes = np.random.default_rng(self._seed + 1), map(self._backend.shape, outputs)
-            self._weights = [np.ones(shape) if own else random.uniform(0.5, 1.5, shape) for shape in shapes]
-        self.epsilon = max(self.epsilon, *(_EPSILON.get(self._backend.dtype(y), 0) for y in outputs))
-        return outputs
-
-    @contextmanager
-    def _at(self, values: Values) -> Iterator[tuple[Arrays, Arrays]]:
-        """The inputs and the parameters to run with."""
-        moved = {i: self._native(x, self._natives[i]) for i, x in enumerate(values) if x is not self.start[i]}
-        slots = [i for i in moved if i >= self.inputs]
-        variables, stand_ins = [self._natives[i] for i in slots], [moved[i] for i in slots]
-        with inspector_of(self._backend).substituting(variables, stand_ins) as given:
-            moved.update(zip(slots, given, strict=True))
-            natives = nests.replaced(self._natives, list(moved), moved.values())
-            yield natives[: self.inputs], natives[self.inputs :]
-
-    def value(self, values: Values) -> tuple[float, float]:
-        """The objective, and the size of its rounding error."""
-        with self._at(values) as point:
-            outputs = [self._host(output).real for output in self._outputs(*point)]
-        terms = np.concatenate([np.ravel(y * weights) for y, weights in zip(outputs, self._weights, strict=True)])
-        return float(terms.sum()), self.epsilon * float(np.linalg.norm(terms))
-
-    def gradient(self, values: Values) -> Values:
-        def forward(primals: Arrays, own: Arrays, watch: Watch) -> tuple[Arrays, Arrays]:
-            return self._outputs(primals, own), []
-
-        with self._at(values) as point:
-            pullback = self._backend.vjp(forward, *point, graph=False)
-            gradients = pullback.pull(list(map(self._native, self._weights, pullback.outputs)))
-            return [np.zeros_like(x) if g is None else self._host(g) for g, x in zip(gradients, values, strict=True)]
+        return subject.within(lambda call: _check(Objective(call, params, seed), np.random.default_rng(seed)))
 
 
 class _Site:
     """A point, with the objective and autograd's gradient there."""
 
-    def __init__(self, objective: _Objective, values: Values, random: np.random.Generator) -> None:
+    def __init__(self, objective: Objective, values: Values, random: np.random.Generator) -> None:
         self._objective, self._values, self._random = objective, values, random
         self.gradient = objective.gradient(values)
         self.value, self.noise = objective.value(values)
@@ -192,7 +117,7 @@ def _size(array: np.ndarray) -> float:
     return float(np.sqrt(np.mean(finite**2))) if finite.any() else 0.1
 
 
-def _check(objective: _Objective, random: np.random.Generator) -> GradientCheck:
+def _check(objective: Objective, random: np.random.Generator) -> GradientCheck:
     site = _Site(objective, objective.start, random)
     if abs(objective.value(objective.start)[0] - site.value) > 100 * site.noise:
         raise ArgumentError(
@@ -200,9 +125,11 @@ def _check(objective: _Objective, random: np.random.Generator) -> GradientCheck:
             "Turn dropout off with training=False, or fix the model's random seed inside it."
         )
     sized = [i for i, array in enumerate(objective.start) if array.size]
+    if not sized:
+        raise ArgumentError("There must be something to check, but every floating array is empty. Pass more data.")
     inputs, weights = [i for i in sized if i < objective.inputs], [i for i in sized if i >= objective.inputs]
     trials = [(inputs, True), (inputs, False), (inputs, False)]
-    trials += [(part.tolist(), True) for part in np.array_split(np.array(weights, int), GROUPS)]
+    trials += [(part.tolist(), True) for part in np.array_split(np.array(weights, int), _GROUPS)]
     trials += [(weights, False), (weights, False)]
     nudged, rows = functools.cache(site.nudged), []
     for members, uphill in trials:
@@ -230,13 +157,3 @@ def _row(names: list[str], uphill: bool, slope: Slope, verdict: str) -> Row:
     values = (label, "uphill" if uphill else "random", slope.claimed, slope.measured, slope.error, slope.uncertainty)
     row = dict(zip(GradientCheck.columns, (*values, verdict), strict=True))
     return row | {"names": names, "ok": verdict in (AGREES, KINK, UNCLEAR)}
-
-
-_NAN_AT_KINK = "NaN at a kink"
-_FINDINGS = {
-    WRONG: "A wrong rule or a cut path lies between the loss and: {}. ug.explain shows cuts.",
-    NOT_FINITE: "The loss or its gradient is NaN or infinite for: {}. ug.explain shows where that begins.",
-    _NAN_AT_KINK: "The gradient is not finite at this point, a kink such as a norm at 0, and right next to it: {}.",
-    KINK: "This point is on a kink, where the slope differs on the two sides and the framework picks a value: {}.",
-    UNCLEAR: "Rounding hides the slope for: {}. Check those in float64.",
-}

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from types import FrameType
 from typing import Any, NamedTuple
@@ -13,7 +13,9 @@ from unigrad import registry
 from unigrad.arguments.models import adapt, holder
 from unigrad.call import Call
 from unigrad.contract.module import LayerHook, Module, Run
-from unigrad.diagnosis.inspectors import inspector_of, patched
+from unigrad.diagnosis.flow import package_of
+from unigrad.diagnosis.inspectors import inspector_of
+from unigrad.diagnosis.patching import patched
 
 _ENTRIES = ("__call__", "forward", "_wrapped_call_impl")
 
@@ -33,13 +35,11 @@ def find_outsiders(call: Call) -> list[Outsider]:
     own = {"": holder(call.models.model), **call.models.layers()}
     known = {id(layer): layer for layer in own.values()}
     # Where the model runs as a copy, its own layers cannot be told from others, and only the loss is searched.
-    searching = [not (backend.immutable and call.models.modules)]
+    searching = not (backend.immutable and call.models.modules)
 
     def profile(frame: FrameType, event: str, argument: Any) -> None:
         code = frame.f_code
-        if event == "call" and code is getattr(loss_begins, "__code__", None):
-            searching[0] = True
-        if event != "call" or not searching[0] or code.co_name not in _ENTRIES or not code.co_argcount:
+        if event != "call" or not searching or code.co_name not in _ENTRIES or not code.co_argcount:
             return
         model = frame.f_locals.get(code.co_varnames[0])
         if id(model) not in known and registry.owner(model) == backend.name:
@@ -57,10 +57,13 @@ def find_outsiders(call: Call) -> list[Outsider]:
 
     loss, before = call.loss, sys.getprofile()
 
-    def loss_begins(*args: Any) -> Any:
+    def searched_loss(*args: Any) -> Any:
+        nonlocal searching
+        searching = True
         return loss(*args)
 
-    with undo, patched(call, "loss", loss_begins if callable(loss) else loss), suppress(Exception):  # It comes again.
+    # An error comes again in the recorded pass.
+    with undo, patched(call, "loss", searched_loss if callable(loss) else loss), suppress(Exception):
         sys.setprofile(profile)
         try:
             call.loss_pass(call.point)
@@ -82,12 +85,12 @@ def _variable_name(model: Any, frame: FrameType | None) -> str | None:
 
 
 def _is_wrapper(frame: FrameType) -> bool:
-    package = str(frame.f_globals.get("__name__")).partition(".")[0]
+    package = package_of(frame)
     return any(package in (*plugin.packages, *plugin.guests) for plugin in registry.plugins().values())
 
 
 @contextmanager
-def watching(call: Call, outsiders: list[Outsider], on_layer: LayerHook) -> Iterator[None]:
+def watching(call: Call, outsiders: Sequence[Outsider], on_layer: LayerHook) -> Iterator[None]:
     """Hooks the outsiders' layers through their classes, the one way that works in every framework."""
     inspector = inspector_of(call.backend)
     layers = [(name, layer) for outsider in outsiders for name, layer in outsider.layers().items() if callable(layer)]

@@ -7,16 +7,23 @@ import linecache
 import os
 import sys
 import threading
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from types import FrameType
 from typing import Any, NamedTuple
 
-STOPS = ("stop_gradient", "detach", "BlockGrad")
-FLAT = ("round", "rint", "floor", "ceil", "trunc", "fix", "sign")  # Their derivative is zero throughout.
-PICKS = ("argmax", "argmin", "argsort")
 TO_INTEGER = "a cast to integers"
+_STOPS = ("stop_gradient", "detach")
+_FLAT = ("round", "rint", "floor", "ceil", "trunc", "fix", "sign")  # Their derivative is zero throughout.
+_PICKS = ("argmax", "argmin", "argsort")
+_CUTS = {*_STOPS, *_FLAT, *_PICKS, TO_INTEGER}
+# The library functions that a user calls in order to cut.
+_ENTRIES = {
+    *_CUTS, "BlockGrad", "argmax_v2", "argmin_v2", "around", "enter", "init", "pause", "decorate_context",
+    "item", "tolist", "numpy", "asnumpy", "asscalar", "array", "asarray", "float", "int", "convert_to_numpy",
+    "astype", "cast", "Cast",
+}  # fmt: skip
 
 
 @dataclass(eq=False)
@@ -53,7 +60,7 @@ class Flow:
         self._cuts: dict[tuple[Any, ...], Cut] = {}
         self._marks = 0
         self._pause: Cut | None = None
-        self._thread: int | None = threading.get_ident()
+        self._thread, self._hidden = threading.get_ident(), False
 
     @property
     def cuts(self) -> list[Cut]:
@@ -84,35 +91,55 @@ class Flow:
 
     @contextmanager
     def unseen(self) -> Iterator[None]:
-        thread, self._thread = self._thread, None
+        """Hides this thread's operations. Those of other threads are never seen."""
+        if not self._is_seen():
+            yield
+            return
+        self._hidden = True
         try:
             yield
         finally:
-            self._thread = thread
+            self._hidden = False
 
     # What an inspector reports
 
-    def passes(self, inputs: Sequence[Any], outputs: Sequence[Any]) -> None:
-        """An operation that autograd records."""
-        if self._thread == threading.get_ident():
+    def operation(
+        self, name: str, inputs: Sequence[Any], outputs: Sequence[Any], floating: Sequence[Any], paused_by: str = ""
+    ) -> None:
+        """`name` is NumPy's, "stop_gradient", "detach" or `TO_INTEGER`; any other passes the gradient on.
+
+        `floating` are the outputs that can carry one. `paused_by` names what has turned recording off.
+        """
+        if name in _CUTS:
+            self.cuts_by(name, inputs, outputs)
+        elif not self._is_seen():
+            return
+        elif not paused_by:
             self._pause = None
             if any(history := self.history(inputs)):
-                self.set(outputs, history)
+                self.set(floating, history)
+        elif any(history := self.history(inputs)) or self._pause:  # All of one stretch count as one cut.
+            self._pause = self._pause or self._here(paused_by)
+            self._sever(self._pause, history, floating)
 
     def cuts_by(self, by: str, inputs: Sequence[Any], outputs: Sequence[Any] = (), leaves: bool = False) -> None:
-        if self._thread == threading.get_ident() and any(history := self.history(inputs)):
+        if self._is_seen() and any(history := self.history(inputs)):
             self._sever(self._here(by, leaves) if history.marks else None, history, outputs)
+
+    def leaving(self, by: str, native: Callable[..., Any]) -> Callable[..., Any]:
+        """Wraps a function that takes its first argument out of the framework."""
+
+        def read(*args: Any, **kwargs: Any) -> Any:
+            self.cuts_by(by, args[:1], leaves=True)
+            with self.unseen():
+                return native(*args, **kwargs)
+
+        return read
 
     def pauses(self, by: str) -> None:
         """Recording is being turned off."""
-        if self._thread == threading.get_ident():
+        if self._is_seen():
             self._pause = self._here(by)
-
-    def unrecorded(self, by: str, inputs: Sequence[Any], outputs: Sequence[Any]) -> None:
-        """An operation while recording is off. All of one stretch count as one cut."""
-        if self._thread == threading.get_ident() and (any(history := self.history(inputs)) or self._pause):
-            self._pause = self._pause or self._here(by)
-            self._sever(self._pause, history, outputs)
 
     def refused(self, by: str, frames: Iterable[tuple[FrameType, int]]) -> None:
         """The framework raised at a cut. `frames` are the traceback's, outermost first."""
@@ -124,6 +151,9 @@ class Flow:
     def called(self) -> str:
         """The name of the library function that the user's innermost line is in."""
         return self._user_frame()[1]
+
+    def _is_seen(self) -> bool:
+        return self._thread == threading.get_ident() and not self._hidden
 
     def _sever(self, cut: Cut | None, history: History, outputs: Sequence[Any]) -> None:
         if cut:
@@ -139,7 +169,7 @@ class Flow:
     def _user_frame(self) -> tuple[FrameType | None, str]:
         frame, called = inspect.currentframe(), ""
         while frame and self._is_library(frame):
-            code, package = frame.f_code, _package(frame)
+            code, package = frame.f_code, package_of(frame)
             if frame.f_globals.get("__name__") == "unigrad.call":  # Beyond it lies the caller of `explain`.
                 return None, called
             forwards = code.co_flags & inspect.CO_VARARGS and code.co_flags & inspect.CO_VARKEYWORDS
@@ -149,17 +179,9 @@ class Flow:
         return frame, called
 
     def _is_library(self, frame: FrameType) -> bool:
-        package = _package(frame)
+        package = package_of(frame)
         return package in self._libraries or package.startswith("unigrad_")
 
 
-# The library functions that a user calls in order to cut.
-_ENTRIES = {
-    *STOPS, *FLAT, *PICKS, "argmax_v2", "argmin_v2", "around", "enter", "init", "pause", "decorate_context",
-    "item", "tolist", "numpy", "asnumpy", "asscalar", "array", "asarray", "float", "int", "convert_to_numpy",
-    "astype", "cast", "Cast",
-}  # fmt: skip
-
-
-def _package(frame: FrameType) -> str:
+def package_of(frame: FrameType) -> str:
     return str(frame.f_globals.get("__name__")).partition(".")[0]

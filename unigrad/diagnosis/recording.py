@@ -7,8 +7,8 @@ import threading
 from collections import Counter
 from collections.abc import Callable, Hashable, Mapping
 from contextlib import AbstractContextManager, ExitStack, nullcontext
-from dataclasses import dataclass, field, replace
-from typing import Any, TypeVar
+from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 
@@ -19,37 +19,13 @@ from unigrad.arguments.selection import Wanted, select_params
 from unigrad.call import Call
 from unigrad.contract.backend import Array, Arrays, Backend, Watch
 from unigrad.diagnosis.flow import Flow, History
-from unigrad.diagnosis.inspectors import describer_of, inspector_of, patched
-from unigrad.errors import ArgumentError
+from unigrad.diagnosis.inspectors import describer_of, inspector_of
+from unigrad.diagnosis.patching import patched
 from unigrad.staging import Point
 
-T = TypeVar("T")
 Key = tuple[str, int]  # A layer's name, and which of its calls.
 Change = Callable[[Backend, Array], Array]
-INFERENCE = "inference"  # As `training`: False where the model has a mode.
-
-
-@dataclass(frozen=True)
-class Subject:
-    """A model with all that it takes to run it."""
-
-    model: Any
-    inputs: Any
-    targets: Any = None
-    loss: Any = None
-    training: Any = INFERENCE
-    backend: str | None = None
-
-    def within(self, work: Callable[[Call], T]) -> T:
-        if self.training == INFERENCE:
-            try:
-                return replace(self, training=False).within(work)
-            except ArgumentError:  # A bare function has no mode. Any other fault comes again.
-                return replace(self, training=None).within(work)
-        options = {"loss": self.loss, "training": self.training, "backend": self.backend, "with_value": True}
-        with Call(self.model, self.inputs, self.targets, **options) as call, inspector_of(call.backend).eagerly():
-            call.guard()
-            return work(call)
+Weigh = Callable[[list[np.ndarray]], list[np.ndarray]]  # From the outputs to their cotangents.
 
 
 @dataclass(eq=False)
@@ -66,12 +42,16 @@ class Visit:
     mark: int = 0
     cuts_before: int = 0
 
+    def numbered(self, name: str) -> str:
+        return f"{name} (call {self.turn + 1})" if self.turn else name
+
 
 @dataclass
 class Recording:
     models: Models
     visits: list[Visit] = field(default_factory=list)
-    outputs: list[np.ndarray] = field(default_factory=list)
+    outputs: list[np.ndarray] = field(default_factory=list)  # The floating ones.
+    integer_outputs: list[np.ndarray] = field(default_factory=list)  # Booleans too.
     loss: np.ndarray | None = None
     dtypes: set[str] = field(default_factory=set)
     inputs: dict[str, np.ndarray] = field(default_factory=dict)  # The floating ones, by name.
@@ -128,10 +108,10 @@ class Recorder:
     def backward(
         self,
         slots: tuple[int, ...],
-        weigh: Callable[[list[np.ndarray]], list[np.ndarray]] | None = None,
+        weigh: Weigh | None = None,
         around: Callable[[], AbstractContextManager[Any]] = nullcontext,
     ) -> Recording:
-        """`weigh` gives cotangents for the outputs, in place of a loss. `around` is held around the forward pass."""
+        """`weigh` takes the place of a loss. `around` is held around the forward pass."""
         call, backend, recording = self._call, self._backend, self.recording
         names = input_names(call)
         wanted, point = Wanted(tuple(names.values()), slots), call.point
@@ -172,13 +152,16 @@ class Recorder:
             objective, seen = (call.loss_pass if with_loss else call.output_pass)(point, self.on_layer)
         call.check_labels(seen)
         assert seen.value
-        outputs = [y for y in nests.flatten(seen.value.output, self._backend)[0] if self._is_float(y)]
-        return objective, self._packer.pack((seen.value.loss, outputs, [(v.input, v.outputs) for v in visits]))
+        leaves = nests.flatten(seen.value.output, self._backend)[0]
+        outputs, integers = list(filter(self._is_float, leaves)), list(filter(self._is_integer, leaves))
+        by_layer = [(visit.input, visit.outputs) for visit in visits]
+        return objective, self._packer.pack((seen.value.loss, outputs, integers, by_layer))
 
     def _unpack(self, aux: Arrays) -> None:
         backend, recording = self._backend, self.recording
         recording.dtypes = {backend.dtype(array) for array in aux if self._is_float(array)}
-        recording.loss, recording.outputs, seen = self._packer.unpack([to_host(backend, array) for array in aux])
+        found = self._packer.unpack([to_host(backend, array) for array in aux])
+        recording.loss, recording.outputs, recording.integer_outputs, seen = found
         for visit, (given, outputs) in zip(recording.visits, seen, strict=True):
             visit.input, visit.outputs = given, outputs
 
@@ -231,3 +214,6 @@ class Recorder:
 
     def _is_float(self, value: Any) -> bool:
         return arrays.is_inexact(self._backend, value)
+
+    def _is_integer(self, value: Any) -> bool:
+        return self._backend.is_array(value) and self._backend.dtype(value).startswith(("int", "uint", "bool"))

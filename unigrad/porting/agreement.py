@@ -38,6 +38,11 @@ def error(a: np.ndarray, b: np.ndarray, floor: float = 0.0) -> float:
     return float(errors(a, b, floor).max(initial=0)) if a.shape == b.shape else math.inf
 
 
+def beyond(error: float | None, tolerance: float) -> bool:
+    """NaN is beyond any tolerance. `None` stands for nothing to compare."""
+    return error is not None and not error <= tolerance
+
+
 class Alignment(NamedTuple):
     view: form.View  # From the second array to the first.
     error: float

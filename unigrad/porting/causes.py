@@ -31,7 +31,7 @@ _FUNCTIONS: dict[str, Callable[[np.ndarray], np.ndarray]] = {
 
 
 def forward_cause(station: Station, earlier: Sequence[Station], a: Side, b: Side, tolerance: float) -> str:
-    arrives = station.input_error is not None and not station.input_error <= tolerance
+    arrives = agreement.beyond(station.input_error, tolerance)
     both = station.inputs if arrives else station.outputs
     assert both
     if broken := [side.role for side, array in zip((a, b), both, strict=True) if np.isnan(array).any()]:

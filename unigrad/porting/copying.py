@@ -8,15 +8,15 @@ from typing import Any
 
 import numpy as np
 
-from unigrad.arguments.dispatch import choose_backend
 from unigrad.arguments.models import Models
-from unigrad.diagnosis.recording import Recorder, Subject
+from unigrad.diagnosis.recording import Recorder
+from unigrad.diagnosis.subject import Subject
 from unigrad.errors import ArgumentError
 from unigrad.porting import form
 from unigrad.porting.flattening import unify_flattening
-from unigrad.porting.inputs import guesses, layouts
+from unigrad.porting.inputs import guesses, layouts, on_host
 from unigrad.porting.pairing import Pair, pair_layers
-from unigrad.porting.side import Side
+from unigrad.porting.side import Side, adapted
 
 Run = tuple[Side, Subject | None]
 
@@ -31,12 +31,13 @@ def copy_weights(
     """
     if inputs is None and inputs_b is not None:
         raise ArgumentError("inputs_b is the target's form of inputs, which were not given. Pass both.")
+    inputs, inputs_b = on_host(inputs), on_host(inputs_b)
     if inputs is None:
         (a, subject_a), (b, subject_b) = _guessed(source, target)
     else:
-        a, subject_a = observed("source", [Subject(source, inputs)])
+        a, subject_a = _observed("source", [Subject(source, inputs)])
         forms = layouts(inputs, a, adapted(target)) if inputs_b is None else [inputs_b]
-        b, subject_b = observed("target", [Subject(target, own) for own in forms])
+        b, subject_b = _observed("target", [Subject(target, own) for own in forms])
     for side in (a, b):
         _require_weights(side)
     unify_flattening(a, subject_a)
@@ -51,18 +52,12 @@ def copy_weights(
         )
 
 
-def adapted(model: Any, backend: str | None = None) -> Models:
-    chosen = choose_backend(backend, model)
-    with chosen.scope(False):
-        return Models(chosen, model)
-
-
-def observed(role: str, subjects: Iterable[Subject]) -> tuple[Side, Subject]:
+def _observed(role: str, subjects: Iterable[Subject]) -> tuple[Side, Subject]:
     """The model after a pass on the first inputs that it takes. If it takes none, the error is that of the last."""
     *likelier, last = subjects
     for subject in likelier:
         try:
-            return observed(role, [subject])
+            return _observed(role, [subject])
         except Exception:  # Whatever the framework raises at a wrong shape.
             continue
     return last.within(lambda call: Side(role, call.models, Recorder(call, unfuse=True).forward())), last
@@ -82,7 +77,7 @@ def _guessed(source: Any, target: Any) -> tuple[Run, Run]:
         if unseen[role].models.backend.immutable:  # It may be a model of one sample.
             forms = forms + [x[0] for x in forms]
         try:
-            runs[role] = observed(role, [Subject(models[role], x) for x in forms])
+            runs[role] = _observed(role, [Subject(models[role], x) for x in forms])
         except Exception:  # A wrong guess.
             return False
         return True

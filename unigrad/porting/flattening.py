@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 import numpy as np
 
 from unigrad.contract.backend import Array, Backend
-from unigrad.diagnosis.recording import Recorder, Subject, Visit
+from unigrad.diagnosis.recording import Recorder
+from unigrad.diagnosis.subject import Subject
 from unigrad.porting import form
 from unigrad.porting.form import Layer
 from unigrad.porting.side import Side
@@ -18,7 +17,7 @@ def unify_flattening(side: Side, subject: Subject | None) -> None:
     starts = [i for i, layer in enumerate(side.layers) if layer.channel_axis is not None]
     for start, stop in zip(starts, [*starts[1:], len(side.layers)], strict=False):
         convolution, *after = side.layers[start:stop]
-        channels = _channels(convolution)
+        channels = convolution.channels[1]
         readers = [layer for layer in after if _reads_features(layer) and layer.shape[0] >= 2 * channels > 2]
         if not readers:
             continue
@@ -41,12 +40,6 @@ def unify_flattening(side: Side, subject: Subject | None) -> None:
                 _reorder(reader, order)
 
 
-def _channels(convolution: Layer) -> int:
-    if convolution.kind == "convolution":
-        return convolution.shape[-1]
-    return convolution.shape[-2] * convolution.settings["groups"]
-
-
 def _reads_features(layer: Layer) -> bool:
     return layer.kind == "dense" or layer.kind.endswith("norm")
 
@@ -64,7 +57,7 @@ def _touched(side: Side, subject: Subject, convolution: Layer, between: list[Lay
         return output + backend.from_numpy(push, backend.dtype(output), output)
 
     moved = subject.within(lambda call: Recorder(call, changes={(last.name, last.turn): change}, unfuse=True).forward())
-    after: dict[Any, Visit] = {(visit.name, visit.turn): visit for visit in moved.visits}
+    after = {(visit.name, visit.turn): visit for visit in moved.visits}
     touched = {}
     for layer in side.layers:
         for visit in side.visits_of(layer)[:1]:

@@ -14,6 +14,7 @@ View = Callable[[np.ndarray], np.ndarray]
 
 STATISTICS = ("mean", "variance")
 RECURRENT = ("lstm", "gru", "gru with the reset gate first", "rnn")
+GATES = {"lstm": "ifgo", "gru": "rzn", "rnn": "h"}  # In the order that most libraries stack them.
 
 
 def same(array: np.ndarray) -> np.ndarray:
@@ -72,12 +73,28 @@ class Layer:
     def slots(self) -> set[int]:
         return {piece.source for pieces in self.tensors.values() for piece in pieces}
 
+    @property
+    def channels(self) -> tuple[int, int]:
+        """Those that a convolution takes, and those that it makes."""
+        grouped, whole = self.shape[-2] * self.settings["groups"], self.shape[-1]
+        return (grouped, whole) if self.kind == "convolution" else (whole, grouped)
+
     def read(self, role: str, arrays: Sequence[np.ndarray]) -> np.ndarray:
         parts = [piece.view(arrays[piece.source]) * piece.factor for piece in self.tensors[role]]
         return sum(parts[1:], parts[0])
 
     def __str__(self) -> str:
         return f"{self.name!r} ({self.kind} {self.shape})"
+
+
+def by_execution(layer: Layer) -> float:
+    """A key for sorting. Layers whose place is not known come last."""
+    return np.inf if layer.order is None else layer.order
+
+
+def kind_of(native: type, kinds: Mapping[Any, str]) -> str | None:
+    """Looks a class up in a table whose keys are base classes."""
+    return next((kind for base, kind in kinds.items() if issubclass(native, base)), None)
 
 
 def default(role: str) -> float | None:
@@ -165,8 +182,7 @@ def recurrent(
 
 def packed_recurrent(kind: str, names: Sequence[Any], **details: Any) -> Layer:
     """cuDNN's layout: input and hidden weights of shape `(gates * out, in)`, then their two biases."""
-    order = {"lstm": "ifgo", "gru": "rzn", "rnn": "h"}[kind]
-    return recurrent(kind, *(gates(order, name, np.transpose) for name in names), **details)
+    return recurrent(kind, *(gates(GATES[kind], name, np.transpose) for name in names), **details)
 
 
 def stacked_recurrent(

@@ -7,14 +7,29 @@ from typing import Any
 
 import numpy as np
 
-from unigrad import nests
+from unigrad import nests, registry
 from unigrad.arguments.models import Models, holder
 from unigrad.diagnosis.inspectors import describer_of
+from unigrad.diagnosis.recording import to_host
 from unigrad.porting import form
 from unigrad.porting.side import ARRAY, Side, descriptions
 
 _BATCH = 2
 _IMAGE_SIZES = (8, 32, 28, 16, 12, 10, 6, 4, 64, 224)
+
+
+def framework_of(nest: Any) -> str | None:
+    """That of the first array or model in it."""
+    leaves = nests.flatten(nest, None, lambda value: bool(registry.owner(value)))[0]
+    return next(filter(None, map(registry.owner, leaves)), None)
+
+
+def on_host(nest: Any) -> Any:
+    """With NumPy arrays, which both models take."""
+    if not (name := framework_of(nest)):
+        return nest
+    backend = registry.get(name)
+    return nests.map_arrays(backend, lambda arrays: [to_host(backend, array) for array in arrays], nest)
 
 
 def layouts(inputs: Any, a: Side, b: Models) -> list[Any]:
@@ -23,8 +38,7 @@ def layouts(inputs: Any, a: Side, b: Models) -> list[Any]:
     leaves, structure = nests.flatten(inputs, None)
     if first is None:
         return [inputs]
-    rank = len(first.shape) - 2
-    channels = first.shape[-2] * first.settings["groups"] if first.kind == "convolution" else first.shape[-1]
+    rank, channels = len(first.shape) - 2, first.channels[0]
     theirs = [layer.channel_axis for own in descriptions(b).values() for layer in own if layer.channel_axis]
     wanted = -1 if not theirs or theirs[0] == -1 else -rank - 1  # Layers that only show in a run are Flax's.
     other = -rank - 1 if wanted == -1 else -1
@@ -72,12 +86,11 @@ def _shapes(sides: Sequence[Side]) -> Iterator[tuple[tuple[int, ...], bool]]:
         yield from (((_BATCH, length), True) for length in lengths)
         yield (_BATCH,), True
     if convolutions := [layer for layer in layers if layer.kind == "convolution"]:
-        first = min(convolutions, key=lambda layer: layer.shape[-2] * layer.settings["groups"])
-        channels, rank = first.shape[-2] * first.settings["groups"], len(first.shape) - 2
+        first = min(convolutions, key=lambda layer: layer.channels[0])
+        rank = len(first.shape) - 2
         cheap = not sides[0].models.backend.immutable  # JAX compiles each operation for each new shape.
         for size in (*_IMAGE_SIZES[: None if rank < 3 else -2], *range(1, 64 if cheap and rank < 3 else 1)):
-            space = (size,) * rank
-            yield (_BATCH, *space, channels) if first.channel_axis == -1 else (_BATCH, channels, *space), False
+            yield _images(first, size), False
     readers = [layer for layer in layers if layer.kind not in ("embedding", "convolution", ARRAY)]
     sequential = bool(kinds & {*form.RECURRENT, "layer norm"}) or any(layer.part for layer in layers)
     for width in list(dict.fromkeys(layer.shape[0] for layer in readers))[:6]:
@@ -85,7 +98,9 @@ def _shapes(sides: Sequence[Side]) -> Iterator[tuple[tuple[int, ...], bool]]:
         yield from (
             (shape, False) for shape in ([*shapes, (_BATCH, width)] if sequential else [(_BATCH, width), *shapes])
         )
-    for layer in layers:
-        if layer.kind == "transposed convolution":
-            space, channels = (4,) * (len(layer.shape) - 2), layer.shape[-1]
-            yield (_BATCH, *space, channels) if layer.channel_axis == -1 else (_BATCH, channels, *space), False
+    yield from ((_images(layer, 4), False) for layer in layers if layer.kind == "transposed convolution")
+
+
+def _images(convolution: form.Layer, size: int) -> tuple[int, ...]:
+    space, channels = (size,) * (len(convolution.shape) - 2), convolution.channels[0]
+    return (_BATCH, *space, channels) if convolution.channel_axis == -1 else (_BATCH, channels, *space)

@@ -51,7 +51,7 @@ class _Pairing:
             covered = self.left_out[i].union(*(pair[i].slots for pair in self.pairs))
             unpaired.append([slot for slot in side.floating_slots() if slot not in covered])
         self.pairs += [Pair(*pair) for pair in pair_arrays(self.sides, unpaired)]
-        return sorted(self.pairs, key=lambda pair: np.inf if pair.a.order is None else pair.a.order)
+        return sorted(self.pairs, key=lambda pair: form.by_execution(pair.a))
 
     # What the user says
 
@@ -60,13 +60,19 @@ class _Pairing:
         if isinstance(value, tuple | list) and len(value) == 2 and isinstance(value[1], tuple | list):
             value, axes = value
         names = [_names(key), _names(value)]
+        parameters = all(
+            len(own) == 1 and own[0] in side.models.positions for own, side in zip(names, self.sides, strict=True)
+        )
+        if axes is not None and not parameters:
+            raise ArgumentError(
+                f"mapping can order the axes only between two parameters, got {key!r}: {(value, axes)!r}. "
+                "Give the parameters' full names, or leave the axes out."
+            )
         if key is None or value is None:
             for i in (0, 1):
                 self.left_out[i].update(slot for name in names[i] for slot in self._slots(i, name))
-                self.free[i][:] = [own for layer in self.free[i] if (own := _without(layer, self.left_out[i]))]
-        elif all(
-            len(own) == 1 and own[0] in side.models.positions for own, side in zip(names, self.sides, strict=True)
-        ):
+                self._withdraw(i, self.left_out[i])
+        elif parameters:
             self._obey_for_parameters(names[0][0], names[1][0], axes)
         else:
             chosen = [[layer for name in names[i] for layer in self._take(i, name)] for i in (0, 1)]
@@ -86,7 +92,8 @@ class _Pairing:
         if axes is None and any(all(s in pair[i].slots for i, s in enumerate(slots)) for pair in self.pairs):
             return None
         rank = a.values[slots[0]].ndim
-        if axes is not None and sorted(axes) != list(range(rank)):
+        integers = all(isinstance(axis, int | np.integer) for axis in axes or ())
+        if axes is not None and not (integers and sorted(axes) == list(range(rank))):
             raise ArgumentError(f"mapping must give an order of the {rank} axes of {key!r}, got {axes!r}.")
         order = tuple(range(rank) if axes is None else axes)
         pair = Pair(a.array(slots[0], lambda array: np.squeeze(array.transpose(order))), b.array(slots[1]))
@@ -97,8 +104,11 @@ class _Pairing:
             )
         self.pairs.append(pair)
         for i in (0, 1):
-            self.free[i][:] = [own for layer in self.free[i] if (own := _without(layer, {slots[i]}))]
+            self._withdraw(i, {slots[i]})
         return None
+
+    def _withdraw(self, i: int, slots: set[int]) -> None:
+        self.free[i][:] = [own for layer in self.free[i] if (own := _without(layer, slots))]
 
     def _slots(self, i: int, name: str) -> set[int]:
         side = self.sides[i]

@@ -15,14 +15,14 @@ from unigrad import nests
 from unigrad.call import Call
 from unigrad.contract.backend import Array, Backend
 from unigrad.diagnosis.inspectors import inspector_of
-from unigrad.diagnosis.recording import Change, Key, Recorder, Recording, Subject, weight_slots
+from unigrad.diagnosis.recording import Change, Key, Recorder, Recording, weight_slots
+from unigrad.diagnosis.subject import Subject
 from unigrad.errors import ArgumentError
 from unigrad.porting import agreement, form
-from unigrad.porting.copying import adapted
 from unigrad.porting.flattening import unify_flattening
 from unigrad.porting.inputs import layouts
 from unigrad.porting.pairing import pair_layers
-from unigrad.porting.side import Side
+from unigrad.porting.side import Side, adapted
 from unigrad.porting.stations import Station, layer_stations
 
 
@@ -56,6 +56,8 @@ class Passes:
         self.notes = ["The port got its inputs with the channels moved."] if self._rearranged else []
         if len(self._input_stations(self.a.recording, self.b.recording)) < len(self.a.recording.inputs):
             self.notes.append("Input gradients are compared only where both models get the same values.")
+        if len(self.a.recording.integer_outputs) != len(self.b.recording.integer_outputs):
+            self.notes.append("Integer outputs are compared only where both models give as many.")
 
     def _record(self, call: Call, original: bool, changes: Mapping[Key, Change] | None = None) -> Recording:
         weigh = None if call.loss else self._draw if original else self._follow
@@ -87,6 +89,11 @@ class Passes:
         for i in range(count):
             both = [own[i] if i < len(own) else np.empty(0) for own in (ours.outputs, theirs.outputs)]
             stations.append(self._plain("output" if count == 1 else f"output {i}", "output", *both))
+        if len(ours.integer_outputs) == len(theirs.integer_outputs):
+            for i, (x, y) in enumerate(zip(ours.integer_outputs, theirs.integer_outputs, strict=True)):
+                name = "integer output" if len(ours.integer_outputs) == 1 else f"integer output {i}"
+                stations.append(self._plain(name, "output", x.astype(float), y.astype(float)))
+                stations[-1].output_error = math.inf if stations[-1].output_error else 0.0  # They do not round.
         if ours.loss is not None and theirs.loss is not None:
             stations.append(self._plain("loss", "loss", ours.loss, theirs.loss))
             floor = agreement.typical(*ours.outputs)  # A loss may be a sum that cancels.

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from unigrad import arrays
+from unigrad.arguments.dispatch import choose_backend
 from unigrad.arguments.models import Models, holder
 from unigrad.diagnosis.inspectors import describer_of
 from unigrad.diagnosis.recording import Recording, Visit, to_host
@@ -16,6 +17,12 @@ from unigrad.porting import form
 from unigrad.porting.form import Layer, Piece
 
 ARRAY = "array"  # The kind of a parameter that belongs to no layer with a known layout.
+
+
+def adapted(model: Any, backend: str | None = None) -> Models:
+    chosen = choose_backend(backend, model)
+    with chosen.scope(False):
+        return Models(chosen, model)
 
 
 def descriptions(models: Models) -> dict[str, list[Layer]]:
@@ -97,7 +104,7 @@ class Side:
         if not self.recording and all(step.isdigit() for layer in layers for step in _steps(layer.owner)):
             for order, layer in enumerate(layers):
                 layer.order = order
-        return sorted(layers, key=lambda layer: np.inf if layer.order is None else layer.order)
+        return sorted(layers, key=form.by_execution)
 
     def by_call(self, layers: Iterable[Layer]) -> list[Layer]:
         """A layer that runs several times, once for each of them."""
@@ -105,7 +112,7 @@ class Side:
         for layer in layers:
             visits = [] if layer.kind in form.RECURRENT else self.visits.get(layer.owner, [])
             calls += [dataclasses.replace(layer, order=self.places[v], turn=v.turn) for v in visits] or [layer]
-        return sorted(calls, key=lambda layer: np.inf if layer.order is None else layer.order)
+        return sorted(calls, key=form.by_execution)
 
     def visits_of(self, layer: Layer) -> list[Visit]:
         return [visit for visit in self.visits.get(layer.owner, []) if layer.turn in (None, visit.turn)]

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import re
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 import numpy as np
 
@@ -38,13 +38,11 @@ class Station:
     output_error: float | None = None
     gradient_error: float | None = None
     parameter_error: float | None = None
-    parameters: dict[str, Both] = field(default_factory=dict)  # Their gradients, by role.
     frozen: str | None = None  # The role of the model in which alone this layer is frozen.
 
     def set_gradients(self, ours: np.ndarray | None, theirs: np.ndarray | None) -> None:
-        self.gradients = tuple(
-            None if g is None else view(g) for g, view in zip((ours, theirs), self.views, strict=True)
-        )  # type: ignore[assignment]
+        left, right = self.views
+        self.gradients = None if ours is None else left(ours), None if theirs is None else right(theirs)
         self.gradient_error = agreement.error(*self.filled_gradients())
 
     def filled_gradients(self) -> Both:
@@ -61,7 +59,7 @@ def layer_stations(a: Side, b: Side, pairs: list[Pair]) -> list[Station]:
             visits = []
         kind = "parameter" if pair.a.kind == ARRAY else pair.a.kind
         own = [
-            Station(_name(pair.a.name, ours), _name(pair.b.name, theirs), kind, pair, (ours, theirs))
+            Station(ours.numbered(pair.a.name), theirs.numbered(pair.b.name), kind, pair, (ours, theirs))
             for ours, theirs in visits
         ]
         own = own or [Station(pair.a.name, pair.b.name, kind, pair)]
@@ -81,10 +79,6 @@ def layer_stations(a: Side, b: Side, pairs: list[Pair]) -> list[Station]:
         return -1 if order is None else order
 
     return sorted(stations, key=place)
-
-
-def _name(name: str, visit: Visit) -> str:
-    return f"{name} (call {visit.turn + 1})" if visit.turn else name
 
 
 def _compare_values(station: Station, a: Side, b: Side) -> None:
@@ -130,6 +124,7 @@ def _last_step(axis: int) -> form.View:
 
 def _compare_parameters(station: Station, a: Side, b: Side) -> None:
     assert station.pair
+    gradients: list[Both] = []
     for role in station.pair.a.tensors:
         if role in form.STATISTICS or role not in station.pair.b.tensors:
             continue
@@ -144,11 +139,11 @@ def _compare_parameters(station: Station, a: Side, b: Side) -> None:
         if roles.count("weight") == 1:
             station.frozen = (a, b)[1 - roles.index("weight")].role
         elif len(found) == 2:
-            station.parameters[role] = found[0], found[1]
-    if station.parameters:
+            gradients.append((found[0], found[1]))
+    if gradients:
         # A gradient that is zero on paper, as that of attention's key bias, is rounding noise in both.
-        floor = agreement.typical(*(ours for ours, _ in station.parameters.values()))
-        station.parameter_error = float(np.max([agreement.error(*both, floor) for both in station.parameters.values()]))
+        floor = agreement.typical(*(ours for ours, _ in gradients))
+        station.parameter_error = float(np.max([agreement.error(*both, floor) for both in gradients]))
     if station.frozen:
         station.parameter_error = math.inf
 
@@ -162,7 +157,7 @@ def _between(a: Side, b: Side, stations: list[Station]) -> Iterator[Station]:
             left, right = ([visit for visit in own if _kind(visit) == kind] for own in (visits, others))
             if len(left) == len(right):
                 for x, y in zip(left, right, strict=True):
-                    yield Station(_name(x.name, x), _name(y.name, y), type(x.layer).__name__, None, (x, y), False)
+                    yield Station(x.numbered(x.name), y.numbered(y.name), type(x.layer).__name__, None, (x, y), False)
 
 
 def _stretches(side: Side, stations: list[Station], i: int) -> dict[Station | None, list[Visit]]:

@@ -45,10 +45,7 @@ def _text(value: Any) -> str:
 
 
 def _table(report: Report) -> str:
-    styles = {
-        column: ' class="number"' if any(isinstance(row[column], float) for row in report.rows) else ""
-        for column in report.columns
-    }
+    styles = {column: ' class="number"' if report.is_numeric(column) else "" for column in report.columns}
     lines = ["<tr>" + "".join(f"<th{style}>{heading(column)}</th>" for column, style in styles.items()) + "</tr>"]
     for row in report.rows:
         cells = "".join(f"<td{style}>{_text(row[column])}</td>" for column, style in styles.items())
@@ -70,17 +67,20 @@ def _plot(report: Report) -> str:
     start = round(_LETTER * max(map(len, labels), default=0)) + 20
     left, bottom = start + _MARGIN, _TOP + _ROW * len(rows)
 
+    def x_of_power(power: float) -> float:
+        return round(left + _WIDTH * (power - low) / (high - low), 1)
+
     def x(value: float) -> float:
         if not math.isfinite(value):
             return left + _WIDTH + _MARGIN - 10
-        return round(left + _WIDTH * (math.log10(value) - low) / (high - low), 1) if value else start + 10
+        return x_of_power(math.log10(value)) if value else start + 10
 
     def rule(at: float, label: str, style: str, y: int = _TOP - 8) -> str:
         line = f'<line x1="{at}" x2="{at}" y1="{_TOP}" y2="{bottom}" {style}/>'
         return f'{line}<text x="{at}" y="{y}" text-anchor="middle">{label}</text>'
 
     grid = 'stroke="#e4e7eb"'
-    parts = [rule(x(10.0**power), f"1e{power}", grid) for power in range(low, high + 1, 1 + (high - low) // 12)]
+    parts = [rule(x_of_power(power), f"1e{power}", grid) for power in range(low, high + 1, 1 + (high - low) // 12)]
     parts += [rule(x(0), "0", grid), rule(x(math.inf), "NaN", grid)]
     if plot.limit:
         parts.append(rule(x(plot.limit), "limit", 'stroke="#b3261e" stroke-dasharray="4 3"', bottom + 14))
@@ -91,9 +91,7 @@ def _plot(report: Report) -> str:
         )
     for place, (row, label) in enumerate(zip(rows, labels, strict=True)):
         y = _TOP + _ROW * place + _ROW // 2
-        parts.append(
-            f'<text x="{start - 8}" y="{y + 4}" text-anchor="end"{_flag(report, row)}>{html.escape(label)}</text>'
-        )
+        parts.append(f'<text x="{start - 8}" y="{y + 4}" text-anchor="end"{_flag(report, row)}>{_text(label)}</text>')
         parts.append(f'<line x1="{start}" x2="{x(math.inf)}" y1="{y}" y2="{y}" stroke="#f0f2f4"/>')
         if all(row[column] is None for column in plot.columns):
             parts.append(

@@ -43,6 +43,9 @@ class Report:
     def stands_out(self, row: Row) -> bool:
         return not row["ok"]
 
+    def is_numeric(self, column: str) -> bool:
+        return any(isinstance(row[column], float) for row in self.rows)
+
     def to_dict(self) -> dict[str, Any]:
         """Plain data that is valid JSON: NaN and infinity become "nan" and "inf"."""
         head = {"report": self.kind, "ok": self.ok, "title": self.title, "findings": self.findings}
@@ -62,8 +65,7 @@ class Report:
 
         table = Table(box=None, pad_edge=False)
         for column in self.columns:
-            numeric = any(isinstance(row[column], float) for row in self.rows)
-            table.add_column(heading(column), justify="right" if numeric else "left")
+            table.add_column(heading(column), justify="right" if self.is_numeric(column) else "left")
         for row in self.rows:
             table.add_row(*(cell(row[column]) for column in self.columns))
         text = io.StringIO()

@@ -16,6 +16,7 @@ _TRANSPOSED = (layers.Conv1DTranspose, layers.Conv2DTranspose, layers.Conv3DTran
 _DEPTHWISE = (layers.DepthwiseConv1D, layers.DepthwiseConv2D)
 _SEPARABLE = (layers.SeparableConv1D, layers.SeparableConv2D)
 _CONVOLUTIONS = (*_PLAIN, *_TRANSPOSED, *_DEPTHWISE, *_SEPARABLE)
+_CELLS = {layers.LSTMCell: "lstm", layers.GRUCell: "gru", layers.SimpleRNNCell: "rnn"}
 
 
 class KerasDescriber(Describer):
@@ -82,10 +83,10 @@ def _einsum(equation: str, kernel: Any, bias: Any) -> list[Layer]:
 
 
 def _cell(cell: Any) -> list[Layer]:
-    kinds = {layers.LSTMCell: ("lstm", "ifgo"), layers.GRUCell: ("gru", "zrn"), layers.SimpleRNNCell: ("rnn", "h")}
-    kind, order = next((found for base, found in kinds.items() if isinstance(cell, base)), ("", ""))
+    kind = form.kind_of(type(cell), _CELLS)
     if not kind or not cell.built:
         return []
+    order = "zrn" if kind == "gru" else form.GATES[kind]
     weights = form.gates(order, cell.kernel), form.gates(order, cell.recurrent_kernel)
     if kind == "gru" and cell.reset_after:
         biases = form.gates(order, cell.bias, lambda bias: bias[0]), form.gates(order, cell.bias, lambda bias: bias[1])
