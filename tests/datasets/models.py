@@ -7,7 +7,6 @@ import pytest
 
 import unigrad as ug
 from unigrad import registry
-from unigrad.staging import Prepared
 
 LOSS = "cross_entropy"
 _rng = np.random.default_rng(0)
@@ -42,8 +41,8 @@ def classifier(backend="torch", weights=WEIGHTS):
 
 @functools.cache
 def traced_classifier():
-    """Keeps its traces from one run to the next, as tracing would be most of a short test's time."""
-    return Prepared(classifier())
+    """The one model whose traces conftest.py keeps from run to run."""
+    return classifier()
 
 
 def batches(size=4, x=X, y=Y):

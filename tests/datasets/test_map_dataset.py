@@ -10,7 +10,7 @@ import zarr
 
 import unigrad as ug
 
-from .models import LOSS, NORMS, X, Y, assert_close, batches, classifier, gradients, traced_classifier
+from .models import LOSS, NORMS, X, Y, assert_close, batches, classifier, forward, gradients, traced_classifier
 
 
 def torch_loader():
@@ -93,6 +93,16 @@ def test_a_lazy_model_is_built_by_the_first_batch(tmp_path):
     assert_close(rows, ug.per_sample_norm(model, X, Y, loss=LOSS, params="weight"))
 
 
+def test_the_model_is_traced_once_for_each_shape(tmp_path):
+    def passes(count):
+        seen = []
+        model = ug.Functional(lambda weights, x: seen.append(1) or forward(weights, x), classifier().params)
+        ug.map_dataset(ug.per_sample_norm, model, [(X, Y)] * count, out=tmp_path / str(count), loss=LOSS)
+        return len(seen)
+
+    assert passes(5) == passes(1)
+
+
 def test_memory_is_flat(tmp_path, monkeypatch):
     """Batches are let go at once, and rows as soon as they pass a bound, however fast they come."""
     monkeypatch.setattr("unigrad.datasets.store._MOST_PENDING_BYTES", 5 * 44)
@@ -134,6 +144,8 @@ def test_rows_of_another_shape_are_refused(tmp_path):
     [
         ({"op": ug.input_grad}, "one row for each sample, got 'input_grad'"),
         ({"op": ug.grad_gram}, "only with other="),
+        ({"op": ug.grad_gram, "other": X}, "other must be a pair"),
+        ({"op": ug.jacobian}, "only with batched=True"),
         ({"op": ug.projected_grad}, "needs dim="),
         ({"with_value": True}, "cannot honour with_value"),
         ({"los": LOSS}, "got 'los'"),

@@ -13,26 +13,12 @@ from unigrad import nests
 from unigrad.arguments.models import Models
 from unigrad.arguments.selection import select_params
 from unigrad.call import Call
-from unigrad.calls.gram import grad_gram
 from unigrad.calls.jacobian import jacobian
-from unigrad.calls.per_sample import per_sample_grad, per_sample_norm
 from unigrad.calls.prepare import prepare
-from unigrad.calls.projection import projected_grad
 from unigrad.datasets.batches import Batch, checksum, on_host
-from unigrad.errors import ArgumentError, ArgumentTypeError
-from unigrad.staging import Prepared
 
-# The calls that give a row for each sample, with the option that some need for it.
-_CALLS: dict[Callable[..., Any], str | None] = {
-    per_sample_norm: None,
-    projected_grad: None,
-    per_sample_grad: None,
-    grad_gram: "other",
-    jacobian: "batched",
-}
-_REFUSED = ("with_value", "update_state", "create_graph")
-# These never change a result, or are described in another way.
-_UNDESCRIBED = ("method", "mode", "chunk_size", "backend", "params", *_REFUSED)
+# These never change a row, or are described in another way.
+_UNDESCRIBED = ("method", "mode", "chunk_size", "backend", "params", "with_value", "update_state", "create_graph")
 
 Columns = list[list[Any]]  # [name, shape] of each array that lies flattened in a row.
 
@@ -45,26 +31,24 @@ class Rows(NamedTuple):
 
 class Job:
     def __init__(self, op: Callable[..., Any], model: Any, options: dict[str, Any]) -> None:
-        _check(op, options)
-        self.op, self.options = op, dict(options)
-        self._prepared = model if isinstance(model, Prepared) else Prepared(model)
-        self.model = self._prepared.model
+        self.op, self.model, self.options = op, model, dict(options)
+        self._step = prepare(op, model, **options)
         if "other" in options:
             self.options["other"] = on_host(options["other"])
 
     def __call__(self, batch: Batch) -> Rows:
-        result = self.op(self._prepared, *self._data(batch), **self.options)
+        result = self._step(*self._data(batch), **self.options)  # `settle` has replaced some.
         if isinstance(result, np.ndarray):
             return Rows(result, None, batch.checksum)
         leaves, structure = nests.flatten(result, None)
         named = [(path, x) for path, x in zip(structure.paths(), leaves, strict=True) if x is not None]
-        values = np.concatenate([x.reshape(len(x), math.prod(x.shape[1:])) for _, x in named], axis=1)
+        values = joined([x.reshape(len(x), math.prod(x.shape[1:])) for _, x in named], axis=1)
         return Rows(values, [[".".join(map(str, path)), list(x.shape[1:])] for path, x in named], batch.checksum)
 
     def models(self, batch: Batch) -> Models:
         """Lazy layers make their weights from this batch."""
         given: dict[str, Any] = {name: self.options.get(name) for name in ("loss", "training", "backend")}
-        with Call(self._prepared, *self._data(batch), **given) as call:
+        with Call(self.model, *self._data(batch), **given) as call:
             return call.models
 
     def settle(self, models: Models) -> dict[str, Any]:
@@ -97,6 +81,11 @@ class Job:
         return (batch.inputs,) if self.op is jacobian else (batch.inputs, batch.targets)
 
 
+def joined(parts: list[np.ndarray], axis: int) -> np.ndarray:
+    """`np.concatenate` would copy a single part, which can be a whole batch's gradients."""
+    return parts[0] if len(parts) == 1 else np.concatenate(parts, axis)
+
+
 def weights(models: Models) -> dict[str, Any]:
     """Name -> native array, for all that a result depends on but random streams."""
     return {slot.name: x for slot, x in zip(models.slots, models.read(), strict=True) if slot.role != "random"}
@@ -118,20 +107,3 @@ def _describe(option: Any) -> Any:
     if isinstance(option, int | str | None):
         return option
     return "a function" if callable(option) else checksum(option)
-
-
-def _check(op: Any, options: dict[str, Any]) -> None:
-    if not any(op is call for call in _CALLS):
-        raise ArgumentTypeError(
-            f"map_dataset takes a call with one row for each sample, got {getattr(op, '__name__', op)!r}. Pass "
-            "ug.per_sample_norm, ug.projected_grad, ug.per_sample_grad, ug.grad_gram with other=, "
-            "or for gradients at the inputs ug.jacobian with batched=True."
-        )
-    prepare(op, None, **options)  # Refuses unknown options.
-    if (needed := _CALLS[op]) and not options.get(needed):
-        raise ArgumentError(f"{op.__name__} gives one row for each sample only with {needed}=, and none was given.")
-    if op is projected_grad and "dim" not in options:
-        raise ArgumentTypeError("projected_grad needs dim=, the length of each row, and none was given.")
-    for name in _REFUSED:
-        if options.get(name):
-            raise ArgumentError(f"map_dataset only stores rows, so it cannot honour {name}=True. Leave it out.")

@@ -1,4 +1,4 @@
-"""`map_dataset`. Importing this file needs no extra."""
+"""`map_dataset` and its argument checks. Importing this file needs no extra."""
 
 import importlib.util
 from collections.abc import Callable, Iterable, Mapping
@@ -7,7 +7,13 @@ from typing import Any
 import numpy as np
 
 from unigrad import registry
+from unigrad.calls.gram import grad_gram
+from unigrad.calls.jacobian import jacobian
+from unigrad.calls.per_sample import per_sample_grad, per_sample_norm
+from unigrad.calls.projection import projected_grad
 from unigrad.errors import ArgumentError, ArgumentTypeError, MissingFrameworkError, check_choice
+
+_CALLS = (per_sample_norm, projected_grad, per_sample_grad, grad_gram, jacobian)
 
 
 def map_dataset(
@@ -35,6 +41,7 @@ def map_dataset(
         raise ArgumentError(f"{next(iter(cluster))}= is for engine='ray', but the engine is 'local'. Leave it out.")
     if workers is not None and (isinstance(workers, bool) or not isinstance(workers, int | np.integer) or workers < 1):
         raise ArgumentError(f"workers must be a positive integer, got {workers!r}.")
+    _check_call(op, options)
     _check_batches(batches)
     _require("dataset" if engine == "local" else "ray")
 
@@ -42,6 +49,24 @@ def map_dataset(
     from unigrad.datasets.run import run
 
     return run(Job(op, model, options), batches, out, cluster if engine == "ray" else None)
+
+
+def _check_call(op: Any, options: dict[str, Any]) -> None:
+    if not any(op is call for call in _CALLS):
+        raise ArgumentTypeError(
+            f"map_dataset takes a call with one row for each sample, got {getattr(op, '__name__', op)!r}. Pass "
+            "ug.per_sample_norm, ug.projected_grad, ug.per_sample_grad, ug.grad_gram with other=, "
+            "or for gradients at the inputs ug.jacobian with batched=True."
+        )
+    if op is grad_gram and options.get("other") is None:
+        raise ArgumentError("grad_gram gives one row for each sample only with other=, and none was given.")
+    if op is jacobian and not options.get("batched"):
+        raise ArgumentError("jacobian gives one row for each sample only with batched=True. Pass that.")
+    if op is projected_grad and "dim" not in options:
+        raise ArgumentTypeError("projected_grad needs dim=, the length of each row, and none was given.")
+    for name in ("with_value", "update_state", "create_graph"):
+        if options.get(name):
+            raise ArgumentError(f"map_dataset only stores rows, so it cannot honour {name}=True. Leave it out.")
 
 
 def _check_batches(batches: Any) -> None:

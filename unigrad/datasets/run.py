@@ -32,7 +32,7 @@ def run(job: Job, batches: Iterable[Any], out: Any, cluster: dict[str, Any] | No
         if cluster is not None:
             from unigrad.datasets.workers import ray_engine
 
-            engine = stack.enter_context(ray_engine(job, models, first, **cluster))
+            engine = stack.enter_context(ray_engine(job, models, description["weights"], first, **cluster))
         remaining = itertools.chain([first], rest)
         if store.saved.batches:
             resume.skip_finished(store, remaining, lambda batch: next(engine([batch])), signature, tolerance(models))

@@ -19,7 +19,7 @@ import filelock
 import numpy as np
 import zarr
 
-from unigrad.datasets.job import Rows
+from unigrad.datasets.job import Rows, joined
 from unigrad.errors import ArgumentError, ArgumentTypeError, UnigradError
 
 FORMAT = 1
@@ -89,7 +89,7 @@ class Store:
         metadata = self._metadata | {"shape": [progress.rows, *self._metadata["shape"][1:]]}
         array = zarr.Array.from_dict(zarr.storage.StorePath(zarr.storage.LocalStore(self.path)), metadata)
         if count := sum(map(len, last_rows)):
-            array[progress.rows - count :] = np.concatenate(last_rows)
+            array[progress.rows - count :] = joined(last_rows, axis=0)
         rest = {name: value for name, value in progress._asdict().items() if name != "rows"}
         array.update_attributes({"unigrad": self.record | {"format": FORMAT, "progress": rest}})
 

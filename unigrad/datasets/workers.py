@@ -37,7 +37,7 @@ class _Parcel(NamedTuple):
     backend: str
     pickled: bytes  # The call, its options and the model's maker, together so that closures keep their model.
     weights: dict[str, Any] | None  # For a model that the worker builds.
-    checksum: str
+    checksum: str  # The weights'.
 
 
 class Worker:
@@ -52,10 +52,10 @@ class Worker:
 
 @contextmanager
 def ray_engine(
-    job: Job, models: Models, first: Batch, workers: int = 2,
+    job: Job, models: Models, checksum: str, first: Batch, workers: int = 2,
     ray_options: Mapping[str, Any] | None = None, worker_model: Callable[[], Any] | None = None,
 ) -> Iterator[Callable[[Iterable[Batch]], Iterator[Rows]]]:  # fmt: skip
-    parcel, options = _pack(job, models, worker_model), _RAY_OPTIONS | dict(ray_options or {})
+    parcel, options = _pack(job, models, checksum, worker_model), _RAY_OPTIONS | dict(ray_options or {})
     with connected(cpus=max(os.cpu_count() or 1, int(workers * options["num_cpus"]))):
         reference = [ray.put(parcel)]
         del parcel
@@ -122,7 +122,7 @@ def _pickled(backend: Backend, nest: Any) -> bytes:
     return file.getvalue()
 
 
-def _pack(job: Job, models: Models, worker_model: Callable[[], Any] | None) -> _Parcel:
+def _pack(job: Job, models: Models, checksum: str, worker_model: Callable[[], Any] | None) -> _Parcel:
     try:
         pickled = _pickled(models.backend, (job.op, job.options, worker_model or job.model))
     except Exception as error:
@@ -130,7 +130,7 @@ def _pack(job: Job, models: Models, worker_model: Callable[[], Any] | None) -> _
             f"Ray's workers need the model and the loss pickled, but that fails: {error!r:.300}. {_BUILD_IT}"
         ) from error
     values = on_host(weights(models)) if worker_model else None
-    return _Parcel(models.backend.name, pickled, values, weights_checksum(models))
+    return _Parcel(models.backend.name, pickled, values, checksum)
 
 
 def _unpack(parcel: _Parcel, batch: Batch) -> Job:
