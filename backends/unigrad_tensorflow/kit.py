@@ -102,9 +102,8 @@ def _pads_itself(spec: nets.Conv) -> bool:
 def _pad(spec: nets.Conv, x: Any) -> Any:
     width, rank = spec.padding, len(spec.window)
     if spec.fill != "circular":
-        return tf.pad(
-            x, [(0, 0), *[(width, width)] * rank, (0, 0)], "REFLECT" if spec.fill == "reflect" else "CONSTANT"
-        )
+        mode = "REFLECT" if spec.fill == "reflect" else "CONSTANT"
+        return tf.pad(x, [(0, 0), *[(width, width)] * rank, (0, 0)], mode)
     x = tf.concat([x[:, -width:], x, x[:, :width]], 1)
     return tf.concat([x[:, :, -width:], x, x[:, :, :width]], 2)
 
@@ -173,9 +172,10 @@ def _keras_graph(kind: str, weights: Weights, dtype: str) -> Any:
     """The suite's two-layer model, written in Keras's other two ways."""
     first, second = (keras.layers.Dense(len(w["bias"]), name=name, dtype=dtype) for name, w in weights.items())
     x, tanh = keras.Input(weights["fc1"]["kernel"].shape[:1], dtype=dtype), keras.layers.Activation("tanh")
-    model = (
-        keras.Sequential([x, first, tanh, second]) if kind == "sequential" else keras.Model(x, second(tanh(first(x))))
-    )
+    if kind == "sequential":
+        model = keras.Sequential([x, first, tanh, second])
+    else:
+        model = keras.Model(x, second(tanh(first(x))))
     model.set_weights([value for w in weights.values() for value in w.values()])
     return model
 
@@ -207,10 +207,7 @@ class TensorFlowKit(Kit):
     wrappers = ("sequential", "functional", "module", "function")
     dtypes = ("float16", "bfloat16", "complex64")
     transforms: ClassVar = {"function": tf.function, "while_loop": _in_while_loop}
-    differentiators: ClassVar = {
-        "tape": _tape,
-        "tape_in_function": lambda function: tf.function(_tape(function)),
-    }
+    differentiators: ClassVar = {"tape": _tape, "tape_in_function": lambda function: tf.function(_tape(function))}
     lazy_dense = keras.layers.Dense
     quick_stride = 2
     ops = OPS
@@ -263,6 +260,10 @@ class TensorFlowKit(Kit):
 
     def freeze(self, model: Any, layer: str) -> None:
         getattr(model, layer).trainable = False
+
+    def descend(self, model: Any, tree: Any) -> Any:
+        keras.optimizers.SGD(learning_rate=1.0).apply_gradients(tree)
+        return model
 
     def native_grad(self, function: Function, x: Any) -> Any:
         with tf.device(self.device):

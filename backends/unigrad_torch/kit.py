@@ -17,7 +17,7 @@ import unigrad as ug
 from unigrad.conformance import nets
 from unigrad.conformance.kit import Function, Kit
 from unigrad.conformance.nets import EPSILON, LayerWeights, Net, Scope, Weights
-from unigrad.conformance.trial import require
+from unigrad.conformance.trial import Trial, require
 
 
 class Cube(torch.autograd.Function):
@@ -78,18 +78,7 @@ def _module(spec: nets.Layer, w: LayerWeights) -> tuple[Any, dict[str, Any]]:
         case nets.Dense():
             return nn.Linear(spec.inputs, spec.outputs, spec.bias), affine | {"weight": w["kernel"].T}
         case nets.Conv():
-            layer = getattr(nn, f"Conv{len(spec.window)}d")(
-                *(
-                    spec.inputs,
-                    spec.outputs,
-                    spec.window,
-                    spec.stride,
-                    spec.padding,
-                    spec.dilation,
-                    spec.groups,
-                ),
-                padding_mode=spec.fill,
-            )
+            layer = getattr(nn, f"Conv{len(spec.window)}d")(*spec.arguments, padding_mode=spec.fill)
             return layer, affine | {"weight": np.moveaxis(w["kernel"], (-1, -2), (0, 1))}
         case nets.LayerNorm():
             return nn.LayerNorm(spec.size, EPSILON, bias=spec.bias), affine
@@ -166,9 +155,10 @@ _WRAPPERS: dict[str, Callable[[Any, Any], Any]] = {
 }
 
 
-def _autocast_keeps_weight_gradients(t: Any) -> None:
+def _autocast_keeps_weight_gradients(t: Trial) -> None:
     """A pass without gradients would leave casts without history in autocast's cache."""
-    layer, x = nn.Linear(2, 1).to(t.kit.place), t.array([[1, 2], [3, 4]])
+    x = t.array([[1, 2], [3, 4]])
+    layer = nn.Linear(2, 1, device=x.device)
     with torch.autocast(x.device.type, torch.bfloat16):
         t.expect({"weight": np.array([[4, 6]]), "bias": np.array([2])}, ug.param_grad, layer, x)
         rows = {"weight": np.array([[[1, 2]], [[3, 4]]]), "bias": np.ones((2, 1))}
@@ -177,24 +167,17 @@ def _autocast_keeps_weight_gradients(t: Any) -> None:
     t.match(layer.weight.grad, np.array([[4, 6]]))
 
 
-def _inference_tensor(t: Any) -> None:
+def _inference_tensor(t: Trial) -> None:
     with torch.inference_mode():
         x = t.array([1, 2, 3])
     t.expect(np.array([2, 4, 6]), ug.input_grad, lambda x: x * x, x)
 
 
-def _meta_device(t: Any) -> None:
+def _meta_device(t: Trial) -> None:
     """torch has one CPU device. On "meta", anything made on the CPU or read on the host would raise."""
     model = nn.Sequential(nn.Linear(4, 5), nn.Tanh(), nn.Linear(5, 2)).to("meta")
     x = torch.empty(3, 4, device="meta")
-    for op in (
-        ug.input_grad,
-        ug.param_grad,
-        ug.per_sample_grad,
-        ug.jacobian,
-        ug.per_sample_norm,
-        ug.grad_gram,
-    ):
+    for op in (ug.input_grad, ug.param_grad, ug.per_sample_grad, ug.jacobian, ug.per_sample_norm, ug.grad_gram):
         result = t.bind(op, model)(x)
         for array in result.values() if isinstance(result, ug.Grads) else [result]:
             require(array.is_meta, f"{op.__name__} left the meta device for {array.device}")
@@ -251,10 +234,7 @@ class TorchKit(Kit):
         state: dict[str, Any] = {
             "grad mode": (torch.is_grad_enabled(), torch.is_inference_mode_enabled()),
             "settings": (torch.get_default_dtype(), torch.get_num_threads(), torch.backends.mkldnn.enabled),
-            "attention settings": (
-                torch.backends.mha.get_fastpath_enabled(),
-                torch.backends.cuda.flash_sdp_enabled(),
-            ),
+            "attention settings": (torch.backends.mha.get_fastpath_enabled(), torch.backends.cuda.flash_sdp_enabled()),
         }
         if not isinstance(model, nn.Module):
             return state
@@ -274,6 +254,12 @@ class TorchKit(Kit):
 
     def train(self, model: Any) -> None:
         model.train()
+
+    def descend(self, model: Any, tree: Any) -> Any:
+        with torch.no_grad():
+            for gradient, parameter in tree:
+                parameter -= gradient
+        return model
 
     def native_grad(self, function: Function, x: Any) -> Any:
         x = x.detach().requires_grad_()

@@ -113,6 +113,22 @@ def test_a_slightly_wrong_value_fails_on_each_backend(backend, monkeypatch):
     assert [result.detail.split(":")[0] for result in results] == ["Mismatch"] * 2
 
 
+def test_history_that_mxnet_recorded_fails(monkeypatch):
+    def recorded(array):
+        with ug.load("mxnet").autograd.record():
+            return array * 1
+
+    releasing(recorded)(registry.get("mxnet"), monkeypatch)
+    (result,) = run("mxnet", only=["call/mlp/input_grad@"])
+    assert "history" in result.detail
+
+
+def test_a_tree_that_loses_a_parameter_fails_on_torch(monkeypatch):
+    tree = ug.Grads.tree
+    monkeypatch.setattr(ug.Grads, "tree", lambda grads: tree(grads)[1:])
+    assert {result.detail.split(":")[0] for result in run("torch", only=["result/tree/"])} == {"Mismatch"}
+
+
 def unsupported(*args, **options):
     raise ug.UnsupportedError("planted")
 

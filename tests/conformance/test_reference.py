@@ -2,9 +2,11 @@
 
 import numpy as np
 
-from unigrad.conformance.case import Case, direction, floats, hessian_product, oracle
+from unigrad.conformance.case import Case, direction, floats
 from unigrad.conformance.cases.factored import random_case
 from unigrad.conformance.nets import Dense, Net
+from unigrad.conformance.oracle import oracle
+from unigrad.conformance.reference import hessian_product
 
 LINEAR = Case("linear", Net(lambda m, x: m.fc(x), fc=Dense(4, 2)), (floats(3, 4),))
 

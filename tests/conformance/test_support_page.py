@@ -5,7 +5,7 @@ from pathlib import Path
 from tests.conftest import BACKENDS
 from unigrad.conformance import checks, load_kit
 from unigrad.conformance.gaps import GAPS, find_gap
-from unigrad.conformance.report import support_page
+from unigrad.conformance.support import support_page
 
 PAGE = Path(__file__).parents[2] / "docs" / "support.md"
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, nullcontext
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 from unittest import mock
 
@@ -14,7 +14,9 @@ import unigrad as ug
 from unigrad import registry
 from unigrad.contract.taps import Direct
 
-from .case import Case, Oracle, direction, hessian_product, oracle
+from .case import Case, direction
+from .oracle import Oracle, oracle
+from .reference import hessian_product
 from .trial import Subject, Trial, require
 
 
@@ -29,7 +31,7 @@ class Call:
     view: Callable[[Any], Any] = lambda result: result
 
     def varied(self, **options: Any) -> Call:
-        return Call(self.op, self.answer, {**self.options, **options}, self.extra, self.tangent, self.view)
+        return replace(self, options={**self.options, **options})
 
 
 def _norms(s: Subject, o: Oracle) -> np.ndarray:

@@ -44,6 +44,8 @@ class Kit(ABC):
     freeze: ClassVar[Callable[..., None] | None] = None
     #: `train(model)` puts a model in training mode, where models have a mode of their own.
     train: ClassVar[Callable[..., None] | None] = None
+    #: `descend(model, grads.tree())` subtracts the gradients as a native optimiser would, and returns the model.
+    descend: ClassVar[Callable[..., Any] | None] = None
     #: Whether Keras can run on this framework as a guest, under the same name.
     hosts_keras: ClassVar[bool] = False
     #: The quick run keeps one in so many of a case's quick checks, for frameworks that compile slowly.

@@ -61,6 +61,11 @@ class Conv(Layer):
     padding: int = 0
     fill: str = "zeros"  # or "reflect" or "circular"
 
+    @property
+    def arguments(self) -> tuple[Any, ...]:
+        """In the order that torch and Equinox share."""
+        return self.inputs, self.outputs, self.window, self.stride, self.padding, self.dilation, self.groups
+
     def shapes(self) -> dict[str, Shape]:
         return {"kernel": (*self.window, self.inputs // self.groups, self.outputs), "bias": (self.outputs,)}
 

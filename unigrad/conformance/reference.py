@@ -208,3 +208,8 @@ def derivative(function: Callable[[Array], Any], at: Array, step: float = 1e-6) 
         move.flat[index] = step
         columns[..., index] = (function(at + move) - function(at - move)) / (2 * step)
     return columns.reshape((*shape, *at.shape))
+
+
+def hessian_product(loss: Callable[[Array], float], at: Array, vector: Array) -> Array:
+    step = 1e-4
+    return derivative(lambda x: (loss(x + step * vector) - loss(x - step * vector)) / (2 * step), at, step)

@@ -15,8 +15,9 @@ import optree
 
 import unigrad as ug
 
-from .case import Case, oracle
+from .case import Case
 from .kit import Function, Kit
+from .oracle import oracle
 
 # Relative. Single precision must still show an error of 0.1%.
 TOLERANCE = {"float64": 2e-7, "float32": 2e-4, "complex64": 2e-4, "float16": 1e-2, "bfloat16": 6e-2}

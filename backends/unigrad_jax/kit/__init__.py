@@ -6,6 +6,7 @@ from contextlib import AbstractContextManager, nullcontext, suppress
 from functools import partial
 from typing import Any, ClassVar
 
+import equinox as eqx
 import jax
 import numpy as np
 from flax import nnx
@@ -112,6 +113,14 @@ class JaxKit(Kit):
 
     def train(self, model: Any) -> None:
         model.train()
+
+    def descend(self, model: Any, tree: Any) -> Any:
+        if isinstance(model, nnx.Module):
+            nnx.update(model, jax.tree.map(jnp.subtract, nnx.state(model, nnx.Param), tree))
+            return model
+        if isinstance(model, ug.Functional):
+            return ug.Functional(model.fn, jax.tree.map(jnp.subtract, model.params, tree))
+        return eqx.apply_updates(model, jax.tree.map(jnp.negative, tree))
 
     def native_grad(self, function: Function, x: Any) -> Any:
         return _grad(function)(x)

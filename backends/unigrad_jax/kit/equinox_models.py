@@ -24,17 +24,8 @@ def _layer(spec: nets.Layer, w: LayerWeights) -> tuple[Any, list[Any]]:
             return partial(nn.Linear, spec.inputs, spec.outputs, spec.bias), [w["kernel"].T, *values[1:]]
         case nets.Conv():
             rank = len(spec.window)
-            sizes = (
-                spec.inputs,
-                spec.outputs,
-                spec.window,
-                spec.stride,
-                spec.padding,
-                spec.dilation,
-                spec.groups,
-            )
             values = [np.moveaxis(w["kernel"], (-1, -2), (0, 1)), w["bias"].reshape(-1, *[1] * rank)]
-            return partial(nn.Conv, rank, *sizes, padding_mode=spec.fill.upper()), values
+            return partial(nn.Conv, rank, *spec.arguments, padding_mode=spec.fill.upper()), values
         case nets.LayerNorm():
             return lambda key: nn.LayerNorm(spec.size, EPSILON, use_bias=spec.bias), values
         case nets.RMSNorm():

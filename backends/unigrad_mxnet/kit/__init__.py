@@ -9,13 +9,14 @@ import numpy as np
 import unigrad as ug
 from unigrad.conformance.kit import Function, Kit
 from unigrad.conformance.nets import Net, Weights
+from unigrad.conformance.trial import Mismatch, Trial
 
 from .models import Model, nn
 from .ops import OPS, mx
 
 
-def _pooling_in_inference_mode(t: Any) -> None:
-    """MKL-DNN's max pooling keeps its workspace only in training mode."""
+def _pooling_in_inference_mode(t: Trial) -> None:
+    """oneDNN's max pooling keeps its workspace only in training mode."""
     x = np.random.default_rng(0).permutation(384).reshape(2, 3, 8, 8) / 384
     maxima = x.reshape(2, 3, 4, 2, 4, 2).max((3, 5)).repeat(2, 2).repeat(2, 3)
     for hybridized in (False, True):
@@ -24,7 +25,7 @@ def _pooling_in_inference_mode(t: Any) -> None:
         t.expect(1.0 * (x == maxima), ug.input_grad, layer, t.array(x))
 
 
-def _asynchronous_failure(t: Any) -> None:
+def _asynchronous_failure(t: Trial) -> None:
     """The engine reports an operator's failure when its result is read, which may be long after."""
 
     def failing(x: Any) -> Any:
@@ -36,14 +37,11 @@ def _asynchronous_failure(t: Any) -> None:
         if "scale" not in str(error):
             raise
     else:
-        raise AssertionError("the operator's failure did not come from the call that caused it")
+        raise Mismatch("the operator's failure did not come from the call that caused it")
     t.expect(np.array([2, 4]), ug.input_grad, lambda x: x * x, t.array([1, 2]))
 
 
-_HYBRIDIZE: dict[str, dict[str, bool]] = {
-    "hybridized": {},
-    "static": {"static_alloc": True, "static_shape": True},
-}
+_HYBRIDIZE: dict[str, dict[str, bool]] = {"hybridized": {}, "static": {"static_alloc": True, "static_shape": True}}
 
 
 def _lazy_dense(outputs: int) -> Any:
@@ -52,15 +50,20 @@ def _lazy_dense(outputs: int) -> Any:
     return layer
 
 
+def _was_recorded(array: Any) -> bool:
+    """An array that a recorded operator merely read is in a graph too, as a leaf."""
+    try:
+        return mx.autograd.get_symbol(array).get_children() is not None
+    except mx.MXNetError:
+        return False
+
+
 class MXNetKit(Kit):
     name = "mxnet"
     flavours = ("eager", *_HYBRIDIZE)
     traced = tuple(_HYBRIDIZE)
     pauses: ClassVar = {"pause": mx.autograd.pause}
-    extras: ClassVar = {
-        "max_pooling": _pooling_in_inference_mode,
-        "asynchronous_failure": _asynchronous_failure,
-    }
+    extras: ClassVar = {"max_pooling": _pooling_in_inference_mode, "asynchronous_failure": _asynchronous_failure}
     lazy_dense = _lazy_dense
     scalar_shape = (1,)
     ops = OPS
@@ -86,7 +89,7 @@ class MXNetKit(Kit):
         return np.dtype(array.dtype).name, f"{array.context.device_type}:{array.context.device_id}"
 
     def history(self, array: Any) -> Any:
-        return array.grad is not None
+        return array.grad is not None or _was_recorded(array)
 
     def build(self, net: Net, weights: Weights, example: tuple[Any, ...], dtype: str) -> Any:
         model = Model(net, weights, self.context, dtype)
@@ -118,6 +121,11 @@ class MXNetKit(Kit):
 
     def freeze(self, model: Any, layer: str) -> None:
         getattr(model, layer).collect_params().setattr("grad_req", "null")
+
+    def descend(self, model: Any, tree: Any) -> Any:
+        for gradient, parameter in tree:
+            parameter.set_data(parameter.data() - gradient)
+        return model
 
     def native_grad(self, function: Function, x: Any) -> Any:
         x = x.copy()

@@ -77,13 +77,7 @@ def _block(spec: nets.Layer, w: LayerWeights) -> tuple[Any, dict[str, Any]]:
         case nets.Conv():
             padding = spec.padding if spec.fill == "zeros" else 0
             layer = getattr(nn, f"Conv{len(spec.window)}D")(
-                spec.outputs,
-                spec.window,
-                spec.stride,
-                padding,
-                spec.dilation,
-                spec.groups,
-                in_channels=spec.inputs,
+                spec.outputs, spec.window, spec.stride, padding, spec.dilation, spec.groups, in_channels=spec.inputs
             )
             return layer, {"weight": np.moveaxis(w["kernel"], (-1, -2), (0, 1)), "bias": w["bias"]}
         case nets.LayerNorm() if not spec.bias:  # Gluon's own layer would keep a frozen bias.

@@ -1,6 +1,6 @@
 """The cases. Importing a module declares its checks."""
 
-from . import (
+from . import (  # noqa: F401
     arguments,
     composition,
     devices,
@@ -14,18 +14,3 @@ from . import (
     results,
     slopes,
 )
-
-__all__ = [
-    "arguments",
-    "composition",
-    "devices",
-    "factored",
-    "layers",
-    "misuse",
-    "operators",
-    "pitfalls",
-    "prepared",
-    "promises",
-    "results",
-    "slopes",
-]

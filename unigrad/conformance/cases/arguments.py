@@ -106,11 +106,7 @@ def params(t: Trial, kind: str) -> None:
     if kind in ("name", "module"):
         rows = s.named(s.oracle.per_sample_grad, chosen.__contains__)
         s.expect(rows, ug.per_sample_grad, params=selector)
-        s.expect(
-            np.sqrt(sum((g**2).reshape(3, -1).sum(1) for g in rows.values())),
-            ug.per_sample_norm,
-            params=selector,
-        )
+        s.expect(np.sqrt(sum((g**2).reshape(3, -1).sum(1) for g in rows.values())), ug.per_sample_norm, params=selector)
         t.expect(s.named(s.oracle.param_jacobian, chosen.__contains__), ug.jacobian, s.model, s.x, params=selector)
 
 
@@ -162,10 +158,7 @@ def update_state(t: Trial) -> None:
     mean, key = weights["norm"]["mean"], next(key for key in moved if before[key][0] < 0)
     gap = (s.oracle.inputs[0] @ weights["fc"]["kernel"] + weights["fc"]["bias"]).mean(0) - mean
     share = (once[key] - mean) / gap
-    require(
-        any(np.allclose(share, rate, rtol=0.02) for rate in (0.1, 0.01)),
-        f"the mean moved by {share} of the gap",
-    )
+    require(any(np.allclose(share, rate, rtol=0.02) for rate in (0.1, 0.01)), f"the mean moved by {share} of the gap")
     t.match(step(s.x, s.y), expected)
     require(set(moved) <= set(t.changes(once, s.model)), "a second call should move the statistics again")
 

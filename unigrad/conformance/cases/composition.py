@@ -9,13 +9,13 @@ import numpy as np
 
 import unigrad as ug
 
-from ..case import direction, hessian_product
+from ..case import direction
 from ..check import callable_models, every, scenario
 from ..kit import Kit
 from ..nets import Net
-from ..reference import derivative
+from ..reference import derivative, hessian_product
 from ..trial import Trial
-from .factored import RULES
+from .factored import RELU_IN_PLACE, USED_TWICE
 from .layers import MLP
 
 X = np.array([[0.5, 1.25], [2.0, -0.75]])
@@ -59,10 +59,7 @@ def hessian(t: Trial) -> None:
 def inner_call_closes_over_the_outer_input(t: Trial) -> None:
     """The two derivatives must not be confused: d/dx [x + d/dy sin(x + y)] at y = x."""
     t.expect(
-        1 - 2 * np.sin(2 * X),
-        ug.input_grad,
-        lambda x: x + ug.input_grad(lambda y: t.ops.sin(x + y), x),
-        t.array(X),
+        1 - 2 * np.sin(2 * X), ug.input_grad, lambda x: x + ug.input_grad(lambda y: t.ops.sin(x + y), x), t.array(X)
     )
 
 
@@ -80,9 +77,7 @@ def inside_a_transform(t: Trial, variant: str) -> None:
 
 
 @scenario(
-    "composition",
-    each=lambda kit: [f"{name}.{op}" for name in kit.differentiators for op in INNER],
-    prepared=True,
+    "composition", each=lambda kit: [f"{name}.{op}" for name in kit.differentiators for op in INNER], prepared=True
 )
 def inside_native_autograd(t: Trial, variant: str) -> None:
     name, _, op = variant.partition(".")
@@ -112,12 +107,7 @@ def gradient_penalty(t: Trial) -> None:
         return np.sin(derivative(lambda x: o.loss(w, (x,)), o.inputs[0], 1e-4)).sum()
 
     with t.unchanged(s.model):
-        t.expect(
-            s.named(derivative(reference, o.weights, 1e-4)),
-            ug.param_grad,
-            ug.Functional(penalty, s.model),
-            s.x,
-        )
+        t.expect(s.named(derivative(reference, o.weights, 1e-4)), ug.param_grad, ug.Functional(penalty, s.model), s.x)
     curvature = hessian_product(lambda x: o.loss(o.weights, (x,)), o.inputs[0], weights)
     t.expect(curvature, ug.input_grad, lambda x: ug.input_grad(s.model, x), s.x, cotangent=t.array(weights))
 
@@ -130,13 +120,13 @@ def output_names_a_layer(t: Trial) -> None:
 
 @scenario("composition", flavours=every, prepared=True)
 def activation_before_a_write_in_place(t: Trial) -> None:
-    s = t.build(replace(next(case for case in RULES if case.name == "relu_in_place"), layer="a"))
+    s = t.build(replace(RELU_IN_PLACE, layer="a"))
     s.expect({"a": (s.oracle.activation(s.oracle.inputs), s.oracle.layer_grad)}, ug.layer_grad, layers=["a"])
 
 
 @scenario("composition", flavours=every, prepared=True)
 def layer_that_runs_twice(t: Trial) -> None:
-    s = t.build(next(case for case in RULES if case.name == "used_twice"))
+    s = t.build(USED_TWICE)
     s.refuses(ValueError, "fc", ug.layer_grad, layers=["fc"])
 
 

@@ -13,9 +13,10 @@ import numpy as np
 
 import unigrad as ug
 
-from ..case import Case, Draw, floats, ids, oracle
+from ..case import Case, Draw, floats, ids
 from ..check import cases, every, scenario
 from ..nets import Attention, Conv, Dense, Embedding, Layer, LayerNorm, Net, RMSNorm, Same, Weight
+from ..oracle import oracle
 from ..trial import Trial
 from .layers import FACTORED_CALLS, SAMPLE_CALLS, SEQUENCES, TOKEN_CALLS, TOKENS, VECTORS, on_images, single
 
@@ -26,6 +27,9 @@ def _case(name: str, inputs: Draw, forward: Callable[..., Any], **layers: Layer)
     return Case(name, Net(forward, **layers), (inputs,))
 
 
+USED_TWICE = _case("used_twice", VECTORS, lambda m, x: m.fc(m.tanh(m.fc(x))), fc=Dense(4, 4))
+TIED = _case("tied", SEQUENCES, lambda m, x: m.again(m.tanh(m.fc(x))), fc=Dense(4, 4), again=Same("fc"))
+RELU_IN_PLACE = _case("relu_in_place", VECTORS, lambda m, x: m.b(m.relu_in_place(m.a(x))), a=Dense(4, 5), b=Dense(5, 2))
 RULES = [
     single("dense_4d", Dense(4, 3), floats(3, 2, 3, 4)),
     single("dense_without_bias", Dense(4, 3, bias=False), SEQUENCES),
@@ -37,51 +41,28 @@ RULES = [
     on_images("conv_reflect", Conv(2, 2, (3, 3), padding=1, fill="reflect")),
     on_images("conv_circular", Conv(2, 2, (3, 3), padding=1, fill="circular")),
     _case("einsum", SEQUENCES, lambda m, x: m.tanh(m.einsum(x, m.w)), w=Weight((4, 2, 3))),
-    _case(
-        "scale_and_bias",
-        SEQUENCES,
-        lambda m, x: m.tanh(m.add(m.mul(x, m.a), m.b)),
-        a=Weight((4,)),
-        b=Weight((4,)),
-    ),
-    _case("used_twice", VECTORS, lambda m, x: m.fc(m.tanh(m.fc(x))), fc=Dense(4, 4)),
-    _case("tied", SEQUENCES, lambda m, x: m.again(m.tanh(m.fc(x))), fc=Dense(4, 4), again=Same("fc")),
-    _case(
-        "positions",
-        SQUARE,
-        lambda m, x: m.fc(m.tanh(m.add(x, m.where))),
-        where=Weight((3, 4)),
-        fc=Dense(4, 2),
-    ),
+    _case("scale_and_bias", SEQUENCES, lambda m, x: m.tanh(m.add(m.mul(x, m.a), m.b)), a=Weight((4,)), b=Weight((4,))),
+    USED_TWICE,
+    TIED,
+    _case("positions", SQUARE, lambda m, x: m.fc(m.tanh(m.add(x, m.where))), where=Weight((3, 4)), fc=Dense(4, 2)),
     _case(
         "sequence_first",
         SQUARE,
         lambda m, x: m.transpose(m.tanh(m.fc(m.transpose(x, (1, 0, 2)))), (1, 0, 2)),
         fc=Dense(4, 2),
     ),
-    _case(
-        "folded",
-        SQUARE,
-        lambda m, x: m.reshape(m.tanh(m.fc(m.reshape(x, (-1, 4)))), (-1, 3, 2)),
-        fc=Dense(4, 2),
-    ),
+    _case("folded", SQUARE, lambda m, x: m.reshape(m.tanh(m.fc(m.reshape(x, (-1, 4)))), (-1, 3, 2)), fc=Dense(4, 2)),
     _case(
         "folded_sequence_first",
         SQUARE,
         lambda m, x: m.sum(m.reshape(m.tanh(m.fc(m.reshape(m.transpose(x, (1, 0, 2)), (-1, 4)))), (3, -1, 2)), 0),
         fc=Dense(4, 2),
     ),
-    _case("relu_in_place", VECTORS, lambda m, x: m.b(m.relu_in_place(m.a(x))), a=Dense(4, 5), b=Dense(5, 2)),
-    Case(
-        "partly_covered",
-        Net(lambda m, x: m.fc(m.tanh(m.mul(x, m.sin(m.w * m.w)))), w=Weight((4,)), fc=Dense(4, 2)),
-        (VECTORS,),
+    RELU_IN_PLACE,
+    _case(
+        "partly_covered", VECTORS, lambda m, x: m.fc(m.tanh(m.mul(x, m.sin(m.w * m.w)))), w=Weight((4,)), fc=Dense(4, 2)
     ),
-    Case(
-        "covered_and_not",
-        Net(lambda m, x: m.add(m.tanh(m.mul(x, m.w)), m.exp(m.w)), w=Weight((4,))),
-        (VECTORS,),
-    ),
+    _case("covered_and_not", VECTORS, lambda m, x: m.add(m.tanh(m.mul(x, m.w)), m.exp(m.w)), w=Weight((4,))),
 ]
 TOKEN_RULES = [
     single("padding_id", Embedding(6, 3, padding_id=0), TOKENS),
@@ -147,12 +128,7 @@ def random_case(seed: int) -> Case:
 CALLS = f"input_grad param_grad jacobian.params.batched {SAMPLE_CALLS} {FACTORED_CALLS}"
 cases("factored", RULES, CALLS, quick="per_sample_grad.factored clipped_grad.factored")
 cases("factored", TOKEN_RULES, TOKEN_CALLS, quick="param_grad per_sample_grad.factored clipped_grad.factored")
-cases(
-    "factored",
-    [MIXING],
-    f"{SAMPLE_CALLS} jacobian.batched",
-    quick="per_sample_grad clipped_grad jacobian.batched",
-)
+cases("factored", [MIXING], f"{SAMPLE_CALLS} jacobian.batched", quick="per_sample_grad clipped_grad jacobian.batched")
 RANDOM_CALLS = f"per_sample_grad.loop {FACTORED_CALLS}"
 cases("factored", map(random_case, range(2)), RANDOM_CALLS, quick="per_sample_grad.factored grad_gram.factored")
 cases("factored", map(random_case, range(2, 10)), RANDOM_CALLS, quick="")

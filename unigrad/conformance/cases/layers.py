@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import replace
 
 from ..calls import CALLS
-from ..case import Case, Draw, floats, ids
+from ..case import Case, Draw, floats, ids, in_float64
 from ..check import cases, plainest
 from ..nets import (
     Attention,
@@ -47,10 +47,6 @@ def _pooled(name: str) -> Case:
 
 def _training(case: Case) -> Case:
     return replace(case, name=f"{case.name}_training", training=True)
-
-
-def _double(case: Case) -> Case:
-    return replace(case, name=f"{case.name}_float64", dtype="float64")
 
 
 MLP = Case(
@@ -111,21 +107,11 @@ cases(
     quick=" ".join(f"{call}+prepared" for call in CALLS if "." not in call),
     flavours=plainest,
 )
-cases("call", [_double(MLP)], " ".join(CALLS), quick="input_grad param_grad per_sample_grad jacobian")
-cases(
-    "layer",
-    FACTORED,
-    f"{GENERAL_CALLS} {FACTORED_CALLS}",
-    quick="input_grad param_grad per_sample_grad.factored",
-)
+cases("call", [in_float64(MLP)], " ".join(CALLS), quick="input_grad param_grad per_sample_grad jacobian")
+cases("layer", FACTORED, f"{GENERAL_CALLS} {FACTORED_CALLS}", quick="input_grad param_grad per_sample_grad.factored")
 cases("layer", [EMBEDDING], TOKEN_CALLS, quick="param_grad per_sample_grad.factored")
 cases("layer", [LSTM, GRU], GENERAL_CALLS, quick="input_grad per_sample_grad")
-cases(
-    "layer",
-    [_training(c) for c in (NORMALISED, IMAGE_NORMALISED)],
-    BATCH_CALLS,
-    quick="input_grad param_grad",
-)
+cases("layer", [_training(c) for c in (NORMALISED, IMAGE_NORMALISED)], BATCH_CALLS, quick="input_grad param_grad")
 cases("layer", [_training(c) for c in (CNN, LSTM)], GENERAL_CALLS, quick="input_grad")
-cases("layer", [_double(c) for c in (CNN, LAYER_NORM)], GENERAL_CALLS, quick="")
+cases("layer", [in_float64(c) for c in (CNN, LAYER_NORM)], GENERAL_CALLS, quick="")
 cases("second_order", [LAYER_NORM, ATTENTION, CNN, NORMALISED], "hvp hvp.params", quick="hvp")

@@ -41,12 +41,7 @@ _MISTAKES: dict[str, Callable[[Subject], Mistake]] = {
     "cotangent_shape": lambda s: ("cotangent", ug.input_grad, None, {"cotangent": s.x}),
     "label_too_large": lambda s: ("7", ug.param_grad, _labels(s, 0, 7, 1), {"loss": MLP.loss}),
     "label_negative": lambda s: ("-1", ug.per_sample_grad, _labels(s, 0, -1, 1), {"loss": MLP.loss}),
-    "targets_would_broadcast": lambda s: (
-        "shape",
-        ug.param_grad,
-        s.trial.array(np.ones((3, 1))),
-        {"loss": "mse"},
-    ),
+    "targets_would_broadcast": lambda s: ("shape", ug.param_grad, s.trial.array(np.ones((3, 1))), {"loss": "mse"}),
     "batch_sizes_differ": lambda s: ("3 2", ug.per_sample_grad, _labels(s, 0, 1), {"loss": MLP.loss}),
     "batch_sizes_differ_in_the_loss": lambda s: ("3 2", ug.param_grad, _labels(s, 0, 1), {"loss": MLP.loss}),
     "wrt_out_of_range": lambda s: ("wrt 4", ug.input_grad, None, {"wrt": 4}),
@@ -88,12 +83,7 @@ def no_parameters(t: Trial) -> None:
     t.refuses(WRONG, "Functional", ug.param_grad, t.ops.sin, t.array([1]))
 
 
-@scenario(
-    "misuse",
-    each=("per_sample_grad", "per_sample_norm", "grad_gram", "jacobian"),
-    flavours=every,
-    prepared=True,
-)
+@scenario("misuse", each=("per_sample_grad", "per_sample_norm", "grad_gram", "jacobian"), flavours=every, prepared=True)
 def batch_statistics(t: Trial, op: str) -> None:
     s = t.build(replace(NORMALISED, training=True))
     options = {"batched": True} if op == "jacobian" else {}

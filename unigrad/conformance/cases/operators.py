@@ -3,10 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import replace
 from typing import Any
 
-from ..case import Case, Draw, floats
+from ..case import Case, Draw, floats, in_float64
 from ..check import cases
 from ..nets import Net
 
@@ -37,12 +36,12 @@ OTHERS = [
     _case("broadcast", lambda m, a, b: m.div(m.add(a, b), m.mul(b, b)), ANY, floats(3, 1, low=1, high=2)),
     _case("matmul", lambda m, a, b: m.matmul(a, b), floats(3, 2, 4), floats(3, 4, 2)),
     _case("concat", lambda m, a, b: m.sin(m.concat(a, b)), ANY, floats(3, 2)),
-    _case("two_outputs", lambda m, x: (m.sin(x), m.sum(x * x)), loss=None),
-    _case("two_by_two", lambda m, a, b: (a * b, m.sin(a) + b), ANY, ANY, loss=None),
 ]
-DOUBLE = [replace(case, name=f"{case.name}_float64", dtype="float64") for case in (SMOOTH[2], SMOOTH[5], OTHERS[-1])]
+TWO_OUTPUTS = _case("two_outputs", lambda m, x: (m.sin(x), m.sum(x * x)), loss=None)
+TWO_BY_TWO = _case("two_by_two", lambda m, a, b: (a * b, m.sin(a) + b), ANY, ANY, loss=None)
+DOUBLE = [in_float64(case) for case in (_unary("tanh"), _unary("softmax"), TWO_BY_TWO)]
 
 FIRST_ORDER = "input_grad jacobian jacobian.reverse jacobian.forward jacobian.batched jvp"
 cases("operator", SMOOTH, f"{FIRST_ORDER} hvp", quick="input_grad jacobian")
-cases("operator", OTHERS[:-2], FIRST_ORDER, quick="input_grad jacobian.batched")
-cases("operator", OTHERS[-2:] + DOUBLE, FIRST_ORDER, quick="input_grad jacobian jacobian.batched")
+cases("operator", OTHERS, FIRST_ORDER, quick="input_grad jacobian.batched")
+cases("operator", [TWO_OUTPUTS, TWO_BY_TWO, *DOUBLE], FIRST_ORDER, quick="input_grad jacobian jacobian.batched")

@@ -16,7 +16,7 @@ from ..check import SOURCES, Check, cases, every, mutable, plainest, scenario, u
 from ..kit import Kit
 from ..nets import EPSILON, BatchNorm, Dense, Dropout, Net, Same
 from ..trial import Trial, in_fresh_process, require
-from .layers import MLP, NORMALISED, SAMPLE_CALLS, SCALED, VECTORS
+from .layers import MLP, NORMALISED, SAMPLE_CALLS, SCALED, SEQUENCES, VECTORS
 from .slopes import WAYS, X, call_by
 
 A = np.array([1.0, 2, 3])
@@ -77,6 +77,18 @@ def recording_is_off(t: Trial, variant: str) -> None:
 
 
 @scenario("pitfall", flavours=every, prepared=True)
+def repeated_backward_passes(t: Trial) -> None:
+    """One row at a time over one retained graph, of which a pass may overwrite what the next one reads."""
+
+    def gated(m: Any, x: Any) -> Any:
+        value, gate = m.split(m.fc(x))
+        return m.tanh(value) * m.sigmoid(gate)
+
+    case = Case("gated", Net(gated, fc=Dense(4, 4)), (floats(2, 4),))
+    run_call(t, case, CALLS["jacobian.reverse"].varied(chunk_size=1))
+
+
+@scenario("pitfall", flavours=every, prepared=True)
 def tied_layer(t: Trial) -> None:
     net = Net(lambda m, x: m.again(m.fc(x)), fc=Dense(1, 1, bias=False), again=Same("fc"))
     s = t.build(Case("tied", net, (floats(1, 1),), None))
@@ -101,6 +113,21 @@ BRANCHES = Case("branches", Net(_branch, up=Dense(4, 2), down=Dense(4, 2)), (_si
 NUMBER = Case("item", Net(lambda m, x: m.tanh(m.fc(x) * m.number(x)), fc=Dense(4, 2)), (VECTORS,))
 _BY_SAMPLE = "per_sample_grad per_sample_grad.loop per_sample_norm clipped_grad grad_gram jacobian.params.batched"
 cases("pitfall", [BRANCHES, NUMBER], f"param_grad {_BY_SAMPLE}", "per_sample_grad clipped_grad", _eager)
+
+
+def _masked_attention(m: Any, x: Any, mask: Any) -> Any:
+    scores = m.matmul(m.query(x), m.transpose(x, (0, 2, 1)))
+    return m.matmul(m.softmax(m.where_positive(mask, scores, scores * 0 - 30)), m.value(x))
+
+
+def _padding_masks(rng: np.random.Generator) -> np.ndarray:
+    """Each sample has a length of its own, and attends to nothing beyond it."""
+    lengths = rng.permutation([2, 3, 5])
+    return (np.arange(5) < lengths[:, None, None]).repeat(5, 1).astype(int)
+
+
+PADDED = Case("padding_mask", Net(_masked_attention, query=Dense(4, 4), value=Dense(4, 2)), (SEQUENCES, _padding_masks))
+cases("pitfall", [PADDED], f"input_grad param_grad {SAMPLE_CALLS}", "per_sample_grad per_sample_grad.vmap")
 
 
 def _around(name: str) -> Case:
@@ -153,11 +180,7 @@ def empty_batch(t: Trial) -> None:
         t.match(t.bind(ug.per_sample_grad, s.model, loss=MLP.loss)(x, y), s.named(none), numpy=True)
         t.match(t.bind(ug.per_sample_norm, s.model, loss=MLP.loss)(x, y), np.zeros(0), numpy=True)
         t.match(t.bind(ug.grad_gram, s.model, loss=MLP.loss)(x, y), np.zeros((0, 0)), numpy=True)
-        t.match(
-            t.bind(ug.clipped_grad, s.model, loss=MLP.loss, max_norm=1)(x, y),
-            s.named(none.sum(0)),
-            numpy=True,
-        )
+        t.match(t.bind(ug.clipped_grad, s.model, loss=MLP.loss, max_norm=1)(x, y), s.named(none.sum(0)), numpy=True)
         t.match(t.bind(ug.jacobian, s.model, batched=True)(x), np.zeros((0, 2, 4)), numpy=True)
 
 
@@ -182,12 +205,7 @@ def python_float(t: Trial) -> None:
     t.match(slope, A.sum())
 
 
-@scenario(
-    "pitfall",
-    each=lambda kit: [name for name in kit.dtypes if "float16" in name],
-    flavours=every,
-    prepared=True,
-)
+@scenario("pitfall", each=lambda kit: [name for name in kit.dtypes if "float16" in name], flavours=every, prepared=True)
 def half_precision(t: Trial, dtype: str) -> None:
     model = ug.assign(t.build(replace(SCALED, dtype=dtype)).model, t.array([1, 1], dtype))
     x = np.array([[300.0, 400], [3, 4]])  # the first row's squares overflow float16

@@ -10,11 +10,12 @@ import numpy as np
 import unigrad as ug
 
 from ..calls import CALLS, run_call
-from ..case import oracle
 from ..check import every, mutable, scenario
 from ..nets import Net
+from ..oracle import oracle
 from ..trial import Trial, require
 from .layers import MLP, NORMALISED, SCALED
+from .promises import with_weight_decay
 
 A = np.array([1.0, 2, 3])
 
@@ -56,12 +57,7 @@ def follows_arguments_that_are_not_arrays(t: Trial) -> None:
 @scenario("prepare", each=("param_grad", "per_sample_grad"), flavours=mutable)
 def follows_a_weight_in_a_closure(t: Trial, op: str) -> None:
     s = t.build(SCALED)
-
-    def loss(output: Any) -> Any:
-        weight = t.kit.weight(s.model, "w")
-        return t.ops.sum(t.ops.sum(output)) + t.ops.sum(weight * weight)
-
-    step, x = ug.prepare(getattr(ug, op), s.model, loss=loss), s.oracle.inputs[0]
+    step, x = ug.prepare(getattr(ug, op), s.model, loss=with_weight_decay(s)), s.oracle.inputs[0]
     for weights in (A[:2], A[1:]):
         ug.assign(s.model, t.array(weights))
         t.match(step(s.x), {"w": (x.sum(0) if op == "param_grad" else x) + 2 * weights})

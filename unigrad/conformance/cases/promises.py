@@ -14,8 +14,9 @@ from unigrad import registry
 
 from ..case import direction
 from ..check import every, mutable, scenario, untraced
+from ..kit import Function
 from ..nets import Net, Weight
-from ..trial import Mismatch, Trial, in_fresh_process, require
+from ..trial import Mismatch, Subject, Trial, in_fresh_process, require
 from .layers import MLP, NORMALISED, SCALED
 from .pitfalls import WIDE_DROPOUT
 from .slopes import WAYS, X, call_by
@@ -120,11 +121,7 @@ def model_state_is_never_stale(t: Trial, op: str) -> None:
     x, w = s.oracle.inputs[0], s.oracle.weights
     for factor[0] in (1.0, 5.0):
         c = factor[0]
-        answers = {
-            "input_grad": c * w + 0 * x,
-            "param_grad": {"w": c * x.sum(0)},
-            "per_sample_grad": {"w": c * x},
-        }
+        answers = {"input_grad": c * w + 0 * x, "param_grad": {"w": c * x.sum(0)}, "per_sample_grad": {"w": c * x}}
         s.expect(answers[op], getattr(ug, op))
 
 
@@ -205,21 +202,27 @@ def second_derivative_of_a_line(t: Trial) -> None:
     t.expect(0 * A, ug.hvp, lambda x: 3 * x, t.array(A), vector=t.array(A))
 
 
+def with_weight_decay(s: Subject) -> Function:
+    """A loss that reads the model's weight `w` through a closure."""
+    kit, total = s.trial.kit, s.trial.ops.sum
+
+    def loss(output: Any) -> Any:
+        weight = kit.weight(s.model, "w")
+        return total(total(output)) + total(weight * weight)
+
+    return loss
+
+
 @scenario("promise", each=("param_grad", "per_sample_grad", "per_sample_norm"), flavours=every, prepared=True)
 def weight_decay_through_a_closure(t: Trial, op: str) -> None:
     s = t.build(SCALED)
     rows, w = s.oracle.inputs[0], s.oracle.weights
-
-    def loss(output: Any) -> Any:
-        weight = t.kit.weight(s.model, "w")
-        return t.ops.sum(t.ops.sum(output)) + t.ops.sum(weight * weight)
-
     answers = {
         "param_grad": {"w": rows.sum(0) + 2 * w},
         "per_sample_grad": {"w": rows + 2 * w},
         "per_sample_norm": np.linalg.norm(rows + 2 * w, axis=1),
     }
-    s.expect(answers[op], getattr(ug, op), loss=loss)
+    s.expect(answers[op], getattr(ug, op), loss=with_weight_decay(s))
 
 
 @scenario("promise", prepared=True)

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, MutableMapping
+from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -14,7 +16,8 @@ from ..case import Case, direction, floats
 from ..check import every, mutable, scenario
 from ..nets import Dense, Net
 from ..trial import Trial, require
-from .layers import MLP
+from .factored import TIED
+from .layers import MLP, NORMALISED
 
 SPARE = Case("spare", Net(lambda m, x: m.used(x), used=Dense(4, 2), spare=Dense(4, 2)), (floats(3, 4),))
 
@@ -24,10 +27,8 @@ def grads(t: Trial) -> None:
     s = t.build(MLP)
     grads = ug.param_grad(s.model, s.x, s.y, loss=MLP.loss)
     require(isinstance(grads, Mapping) and not isinstance(grads, MutableMapping), "Grads must be read-only")
-    require(
-        set(grads) - {"fc1.bias", "fc2.bias"} in ({"fc1.weight", "fc2.weight"}, {"fc1.kernel", "fc2.kernel"}),
-        str(grads),
-    )
+    kernels = set(grads) - {"fc1.bias", "fc2.bias"}
+    require(kernels in ({"fc1.weight", "fc2.weight"}, {"fc1.kernel", "fc2.kernel"}), f"the names are {list(grads)}")
     require(all(name in repr(grads) for name in grads), "the repr should be a table of the names")
     require(not grads.unused, f"every parameter is used, not {grads.unused}")
     t.match(grads.flatten(), s.flat(s.oracle.param_grad))
@@ -56,6 +57,22 @@ def assign(t: Trial, form: str) -> None:
     t.match(value.output, s.oracle.run(new, s.oracle.inputs))
 
 
+# A case, and the layer to select.
+_TREES = {"whole": (MLP, None), "selected": (NORMALISED, "norm"), "tied": (TIED, None)}
+
+
+@scenario("result", each=_TREES, flavours=lambda kit: every(kit) if kit.descend else (), quick="all")
+def tree(t: Trial, kind: str) -> None:
+    """A native step along `.tree()` moves each selected parameter by its own gradient, once, and no other."""
+    case, layer = _TREES[kind]
+    s = t.build(replace(case, loss=None))
+    weights, steps = s.named(s.oracle.weights), s.named(s.oracle.param_grad, layer or "")
+    with t.unchanged(s.model):
+        gradients = ug.param_grad(s.model, s.x, params=layer).tree()
+    moved = t.kit.descend(s.model, gradients)  # type: ignore[misc]
+    t.match(ug.parameters(moved), {name: weight - steps.get(name, 0) for name, weight in weights.items()})
+
+
 @scenario("result", flavours=mutable)
 def store(t: Trial) -> None:
     s = t.build(MLP)
@@ -71,19 +88,19 @@ def store(t: Trial) -> None:
         t.match(stored, list(s.named(s.oracle.param_grad).values()), numpy=True)
 
 
+def _elementwise(name: str, xp: Any, x: Any) -> Any:
+    return getattr(xp, name)(xp.abs(x) if name in ("log", "log1p", "sqrt") else x)
+
+
+def _reduced(name: str, xp: Any, x: Any) -> Any:
+    reduce = getattr(xp, name)
+    return reduce(x, axis=0) * reduce(x, axis=1, keepdims=True) + reduce(x)
+
+
+_ELEMENTWISE = ("abs", "cos", "exp", "sign", "sin", "tanh", "conj", "real", "log", "log1p", "sqrt")
 _NAMESPACE: dict[str, Callable[[Any, Any], Any]] = {
-    **{
-        name: lambda xp, x, name=name: getattr(xp, name)(x)
-        for name in ["abs", "cos", "exp", "sign", "sin", "tanh", "conj", "real"]
-    },  # type: ignore[misc]
-    **{name: lambda xp, x, name=name: getattr(xp, name)(xp.abs(x)) for name in ("log", "log1p", "sqrt")},  # type: ignore[misc]
-    **{
-        name: lambda xp, x, name=name: (
-            getattr(xp, name)(x, axis=0) * getattr(xp, name)(x, axis=1, keepdims=True)  # type: ignore[misc]
-            + getattr(xp, name)(x)
-        )
-        for name in ("sum", "mean", "max", "min")
-    },
+    **{name: partial(_elementwise, name) for name in _ELEMENTWISE},
+    **{name: partial(_reduced, name) for name in ("sum", "mean", "max", "min")},
     "all_any": lambda xp, x: (
         xp.astype(xp.all(x > 0, axis=0), xp.float32) + xp.astype(xp.any(x > 0, axis=0), xp.float32)
     ),

@@ -12,7 +12,8 @@ import unigrad as ug
 from ..check import scenario
 from ..gaps import KINKS, NEWER_KINKS
 from ..kit import Function
-from ..trial import Trial
+from ..reference import OPS, derivative
+from ..trial import Trial, require
 
 X = np.array([[1.25, 2.25], [3.0, -0.75]])
 Slope = tuple[Callable[[Any, Any], Any], np.ndarray]
@@ -110,3 +111,14 @@ def kink(t: Trial, name: str) -> None:
     if t.kit.name in KINKS[name] and native.tolist() != NEWER_KINKS.get((name, t.kit.name)):
         t.match(native, np.array(KINKS[name][t.kit.name]), numpy=True)
     t.expect(native, ug.input_grad, function, x)
+
+
+@scenario("slope", each=_KINKS)
+def check_grad_names_the_kink(t: Trial, name: str) -> None:
+    """Where the framework's choice is not the central difference, the cause is the kink and not the rule."""
+    kinked, at = _KINKS[name]
+    function, x = (lambda x: kinked(t.ops, x)), t.array(at)
+    central = derivative(lambda x: kinked(OPS, x).sum(), np.array(at, float))
+    agrees = np.allclose(t.kit.numpy(t.kit.native_grad(function, x)), central)
+    report = str(ug.check_grad(function, x))
+    require("wrong rule" not in report and (agrees or "kink" in report), report)
