@@ -34,9 +34,9 @@ def digits():
     return train_test_split(images, labels, test_size=360, random_state=0, stratify=labels)
 
 
-def batches(x, y, size, seed=0):
+def batches(x, y, size):
     """Random batches without end."""
-    rng = np.random.default_rng(seed)
+    rng = np.random.default_rng(0)
     while True:
         chosen = rng.choice(len(x), size, replace=False)
         yield x[chosen], y[chosen]
