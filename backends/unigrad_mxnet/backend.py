@@ -12,14 +12,18 @@ from unigrad.contract.backend import Array, Arrays, Backend, Differentiable, One
 from unigrad.contract.module import Module
 from unigrad.contract.taps import Convolution, Tap, Window
 from unigrad.errors import ArgumentError, UnigradError, UnsupportedError
-from unigrad_mxnet import intercept, kernels, namespace, operators, private
-from unigrad_mxnet.autograd import record
-from unigrad_mxnet.compiling import Compiled
-from unigrad_mxnet.modules import GluonModule, overwrite
+from unigrad_mxnet import intercept, kernels, namespace, private
+from unigrad_mxnet.gluon.modules import GluonModule, overwrite
 from unigrad_mxnet.private import NDArray, mx
-from unigrad_mxnet.tap import tap
-from unigrad_mxnet.tape import recording, session
-from unigrad_mxnet.vectorise import vmap
+from unigrad_mxnet.runtime import operators
+from unigrad_mxnet.runtime.session import recording, session
+from unigrad_mxnet.transforms.autograd import record
+from unigrad_mxnet.transforms.compiling import Compiled
+from unigrad_mxnet.transforms.tap import tap
+from unigrad_mxnet.transforms.vectorise import vmap
+
+# The dtypes that MXNet lacks or has few operators for.
+_STORED_AS = {"bool": "uint8", "int16": "int32", "uint16": "int32", "uint32": "int64", "uint64": "int64"}
 
 
 class MXNetBackend(Backend):
@@ -183,7 +187,3 @@ def _keep_history(graph: bool) -> None:
     """Record what the core makes of the gradients too. The end of the call's scope turns it off again."""
     if graph and operators.in_call():
         mx.autograd.set_recording(True)
-
-
-# The dtypes that MXNet lacks or has few operators for.
-_STORED_AS = {"bool": "uint8", "int16": "int32", "uint16": "int32", "uint32": "int64", "uint64": "int64"}

@@ -3,11 +3,11 @@ memory. Both take the same NumPy batches of 128 for the large MLP, and neither p
 samples and large is 50,000."""
 
 import tempfile
+from unittest import mock
 
 import numpy as np
 
 import unigrad as ug
-from unigrad.prepared.cache import Prepared
 
 from ..cell import Way
 from ..targets import Target, speedup
@@ -31,13 +31,13 @@ def ways(backend, call, model, size):
     batch, count, rng = work.x.shape[0], SAMPLES[size], np.random.default_rng(0)
     x, y = rng.standard_normal((count, work.x.shape[1]), np.float32), rng.integers(10, size=count, dtype=np.int32)
     batches = [(x[i : i + batch], y[i : i + batch]) for i in range(0, count, batch)]
-    prepared = Prepared(work.model)  # What `ug.prepare` holds. Sharing it shares the compiled functions.
+    step = ug.prepare(op, work.model, loss=LOSS, **options)  # Both ways share it, and so its traces.
 
     def bare():
-        return np.concatenate([op(prepared, *pair, loss=LOSS, **options) for pair in batches])
+        return np.concatenate([step(*pair) for pair in batches])
 
     def stored():
-        with tempfile.TemporaryDirectory() as folder:
-            return ug.map_dataset(op, prepared, batches, out=folder, loss=LOSS, **options)[:]
+        with tempfile.TemporaryDirectory() as folder, mock.patch("unigrad.datasets.job.prepare", lambda *_, **__: step):
+            return ug.map_dataset(op, work.model, batches, out=folder, loss=LOSS, **options)[:]
 
     return [Way("bare prepared call", "compiled", bare), Way("map_dataset", "prepared", stored)]

@@ -5,16 +5,18 @@ from typing import Any
 
 import numpy as np
 
-from unigrad.errors import UnsupportedError
-from unigrad_mxnet import private, repairs
+from unigrad.errors import ArgumentError, UnsupportedError
+from unigrad_mxnet import private
 from unigrad_mxnet.private import Array, mx
-from unigrad_mxnet.tape import attribute, session
+from unigrad_mxnet.rules import repairs
+from unigrad_mxnet.runtime.session import session
+from unigrad_mxnet.runtime.tape import attribute
 
-_PARSED = 16  # How many graphs to keep parsed.
+_GRAPHS_KEPT = 16
 _graphs: dict[int, tuple[Any, dict[str, Any]]] = {}  # Holding a symbol keeps its id from another.
 
 
-def call(block: Any, args: tuple[Any, ...]) -> Any:
+def call(block: Any, *args: Any) -> Any:
     has_source = not isinstance(block, mx.gluon.SymbolBlock)
     # Layers only show when they run one by one.
     watched = has_source and any(forward.watches_layers for forward in session.passes)
@@ -32,7 +34,10 @@ def call(block: Any, args: tuple[Any, ...]) -> Any:
                 "Load the parameters into the HybridBlock that it was exported from."
             )
     if not has_source:
-        raise ValueError(f"The SymbolBlock's inputs do not match the {len(args)} that it was given.")
+        raise ArgumentError(
+            f"A SymbolBlock takes the inputs that its graph was made with, but got {len(args)} that differ from them "
+            "in number or nesting. Pass a tuple with one array for each of its input names."
+        )
     with private.not_hybridized(block):
         return mx.gluon.HybridBlock.forward(block, *args)
 
@@ -40,7 +45,7 @@ def call(block: Any, args: tuple[Any, ...]) -> Any:
 def _parse(symbol: Any) -> dict[str, Any]:
     found = _graphs.pop(id(symbol), None) or (symbol, json.loads(symbol.tojson(remove_amp_cast=False)))
     _graphs[id(symbol)] = found
-    if len(_graphs) > _PARSED:
+    if len(_graphs) > _GRAPHS_KEPT:
         del _graphs[next(iter(_graphs))]
     return found[1]
 

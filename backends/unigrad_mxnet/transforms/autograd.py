@@ -7,11 +7,12 @@ from unigrad.contract.backend import Arrays, Differentiable, Gradients, Pullback
 from unigrad.errors import Defeated
 from unigrad_mxnet import private
 from unigrad_mxnet.intercept import scope
-from unigrad_mxnet.operators import full_like, op, tape
 from unigrad_mxnet.private import Array, mx
-from unigrad_mxnet.tape import current, draws, recording, session, standing_in, untraced
-from unigrad_mxnet.taped import TapedPullback
-from unigrad_mxnet.variables import mark, watch
+from unigrad_mxnet.runtime.operators import full_like, op, tape
+from unigrad_mxnet.runtime.session import current, recording, session, standing_in, untraced
+from unigrad_mxnet.runtime.tape import draws
+from unigrad_mxnet.runtime.variables import mark, watch
+from unigrad_mxnet.transforms.taped import TapedPullback
 
 # With these operators, native passes one after another beat a vectorised one up to this many cotangents.
 _WINDOWED, _FEW_ROWS = {"Convolution", "Deconvolution", "Pooling"}, 64
@@ -21,7 +22,7 @@ def record(fn: Differentiable, primals: Arrays, variables: Arrays, graph: bool) 
     return TapedPullback(fn, primals, variables, graph=True) if graph else NativePullback(fn, primals, variables)
 
 
-def gradients(outputs: Arrays, cotangents: Gradients, variables: Arrays) -> Gradients:
+def _gradients(outputs: Arrays, cotangents: Gradients, variables: Arrays) -> Gradients:
     """`autograd.grad`, with `None` for a missing cotangent and for a variable that is not reached."""
     heads: dict[int, tuple[Array, Array]] = {}
     for output, cotangent in zip(outputs, cotangents, strict=True):
@@ -75,7 +76,7 @@ def _sources(array: Array) -> set[str]:
 
 
 @contextmanager
-def differentiating(variables: Arrays) -> Iterator[tuple[Arrays, set[str]]]:
+def _differentiating(variables: Arrays) -> Iterator[tuple[Arrays, set[str]]]:
     """Record for these marked variables. Yields the anchors and the operators' names, filled on leaving."""
     before = session.marked, session.anchors, session.operators
     session.marked, session.anchors, session.operators = set(map(id, variables)), [], set()
@@ -96,7 +97,7 @@ class NativePullback(Pullback):
         self._zeros: dict[Hashable, Array] = {}  # Watched arrays of one kind share their memory.
         self._wanted = mark([*primals, *variables])
         primals, aliases = self._wanted[: len(primals)], self._wanted[len(primals) :]
-        with standing_in(variables, aliases), differentiating(self._wanted) as (self._anchors, self._operators):
+        with standing_in(variables, aliases), _differentiating(self._wanted) as (self._anchors, self._operators):
             outputs, aux = fn(primals, variables, self._watch)
             self.outputs, self.aux = current(outputs), current(aux)
 
@@ -110,7 +111,7 @@ class NativePullback(Pullback):
 
     def pull(self, cotangents: Gradients) -> Gradients:
         with scope():
-            return gradients(self.outputs, cotangents, self._wanted + self._anchors)[: len(self._wanted)]
+            return _gradients(self.outputs, cotangents, self._wanted + self._anchors)[: len(self._wanted)]
 
     def pull_many(self, cotangents: Gradients) -> Gradients:
         """MXNet's backward pass cannot be vectorised, but that of a second, taped forward pass can."""
