@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 # The tests' models are tiny, so two processes do better than two threads.
-PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest -n 2 --dist loadfile
+PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest -n 2
 
 .PHONY: install demo test test-slow lint bench
 
@@ -19,10 +19,10 @@ demo: install
 	$(BIN)/python docs/examples/demo.py
 
 test: install
-	$(PYTEST)
+	$(PYTEST) --dist loadfile
 
 test-slow: install
-	$(PYTEST) -m slow
+	$(PYTEST) --dist worksteal -m slow
 
 lint: install
 	$(BIN)/ruff check .

@@ -3,6 +3,8 @@
 import math
 from typing import Any
 
+import numpy as np
+
 from unigrad import memory
 from unigrad.contract.backend import Array, Arrays, Backend
 
@@ -55,6 +57,8 @@ def describe(backend: Backend, value: Any) -> str:
     """A value, for an error message."""
     if backend.is_array(value):
         return f"an array of {backend.dtype(value)} with shape {backend.shape(value)}"
+    if isinstance(value, np.ndarray):
+        return f"a NumPy array of {value.dtype} with shape {value.shape}"
     return "None" if value is None else f"a value of type {type(value).__name__}"
 
 

@@ -3,15 +3,14 @@
 from __future__ import annotations
 
 import copy
-import functools
 from collections.abc import Callable, Hashable, Sequence
 from contextlib import ExitStack
 from contextvars import ContextVar
-from typing import Any, NamedTuple, ParamSpec, TypedDict
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from unigrad import arrays, nests, registry
+from unigrad import arrays, nests
 from unigrad.arguments import losses, masks
 from unigrad.arguments.dispatch import choose_backend
 from unigrad.arguments.inputs import Data
@@ -23,42 +22,10 @@ from unigrad.contract.module import LayerHook, Run
 from unigrad.errors import ArgumentTypeError, UnigradError, check_choice, disconnected
 from unigrad.grads import Grads, Source, Value
 from unigrad.point import Point
-from unigrad.prepared.cache import Prepared, Trail, Watched
-
-P = ParamSpec("P")
+from unigrad.prepared.cache import Trail, Watched
 
 _inside_call: ContextVar[bool] = ContextVar("inside_call", default=False)
 is_nested = _inside_call.get
-
-PUBLIC: list[Callable[..., Any]] = []  # The calls that `prepare` takes.
-
-
-def shielded(op: Callable[P, Any]) -> Callable[P, Any]:
-    """Keeps a compiler that reads Python code, as `torch.compile` does, out of a call."""
-
-    @functools.wraps(op)
-    def call(*args: P.args, **kwargs: P.kwargs) -> Any:
-        wrapped = op
-        for shield in registry.shields():
-            wrapped = shield(wrapped)
-        return wrapped(*args, **kwargs)
-
-    return call
-
-
-def public(op: Callable[P, Any]) -> Callable[P, Any]:
-    PUBLIC.append(call := shielded(op))
-    return call
-
-
-class Options(TypedDict, total=False):
-    """The keywords that every call takes."""
-
-    training: bool | None
-    update_state: bool
-    with_value: bool
-    create_graph: bool
-    backend: str | None
 
 
 class Layout:
@@ -86,14 +53,9 @@ class Call:
     def __init__(
         self, model: Any, inputs: Any, targets: Any = None, *, loss: Any = None, vector: Any = None,
         output: str | None = None, training: bool | None = None, update_state: bool = False,
-        with_value: bool = False, create_graph: bool = False, backend: str | None = None, **unknown: Any,
+        with_value: bool = False, create_graph: bool = False, backend: str | None = None,
     ) -> None:  # fmt: skip
-        if unknown:
-            raise ArgumentTypeError(
-                f"This call has no argument {next(iter(unknown))!r}; see its help for those it has."
-            )
-        prepared = model if isinstance(model, Prepared) else None
-        self.prepared, self.trail = model if isinstance(model, Watched) else (prepared, Trail())
+        self.prepared, self.trail = model if isinstance(model, Watched) else (None, Trail())
         self._model = self.prepared.model if self.prepared else model
         if not callable(self._model):
             raise ArgumentTypeError(

@@ -19,6 +19,12 @@ class ArgumentTypeError(UnigradError, TypeError):
     """An argument is of a kind that the call cannot use."""
 
 
+class MissingNameError(ArgumentError, KeyError):
+    """A `Grads` has no entry of that name."""
+
+    __str__ = Exception.__str__  # KeyError's would quote the message.
+
+
 class DisconnectedError(UnigradError, ValueError):
     """No differentiable path leads from what was asked for to the objective."""
 
@@ -63,15 +69,13 @@ def batch_statistics(layer: str) -> BatchStatisticsError:
     )
 
 
-def disconnected(asked: str, cause: str = "") -> DisconnectedError:
+def disconnected(asked: str, cause: str = "", fix: str = "") -> DisconnectedError:
+    fix = fix or "Remove the cut or ask for something else; ug.explain shows the way that the gradient takes."
     cause = cause or (
         "no_grad, detach, stop_gradient, argmax, a trip through NumPy or an integer value cuts the path, "
         "or the model does not use it"
     )
-    return DisconnectedError(
-        f"The objective must depend on {asked}, but no gradient arrives there: {cause}. "
-        "Remove the cut or ask for something else; ug.explain shows the way that the gradient takes."
-    )
+    return DisconnectedError(f"The objective must depend on {asked}, but no gradient arrives there: {cause}. {fix}")
 
 
 def no_match(what: str, wanted: str, names: Iterable[str]) -> ArgumentError:

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 
 from unigrad import registry
-from unigrad.errors import ArgumentError, no_match
+from unigrad.errors import ArgumentError, MissingNameError, no_match
 
 if TYPE_CHECKING:
     from unigrad.arguments.models import Models
@@ -66,10 +66,6 @@ class _Builder(NamedTuple):
         return self.source.models.backend.wrap_grads(grads)
 
 
-class _Missing(ArgumentError, KeyError):
-    __str__ = Exception.__str__
-
-
 class Grads(Mapping[str, Any]):
     """An ordered, read-only mapping from parameter name to gradient."""
 
@@ -80,7 +76,7 @@ class Grads(Mapping[str, Any]):
 
     def __getitem__(self, name: str) -> Array:
         if name not in self._entries:
-            raise _Missing(str(no_match("gradient", str(name), self._entries)))
+            raise MissingNameError(str(no_match("gradient", str(name), self._entries)))
         return self._entries[name]
 
     def __contains__(self, name: object) -> bool:

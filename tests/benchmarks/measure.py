@@ -20,8 +20,9 @@ ROUNDS = range(3, 16)
 SAMPLED = 20_000  # elements compared in each array
 
 
-def measure(cell, wait, *, seconds, thorough):
+def measure(cell, wait, *, seconds, thorough, peak=None):
     """Way name -> its role and either `seconds` and `bytes`, or `error`. No `seconds`: check only."""
+    peak = peak or peak_memory
     ways = [way for way in cell.ways() if thorough or not way.thorough_only]
     rows = {way.name: {"role": way.role} for way in ways}
     runs = {}
@@ -42,9 +43,9 @@ def measure(cell, wait, *, seconds, thorough):
     if seconds and cell.memory_only:
         for name, run in runs.items():
             start = time.perf_counter()
-            rows[name] |= {"bytes": peak_memory(run), "seconds": time.perf_counter() - start}
+            rows[name] |= {"bytes": peak(run), "seconds": time.perf_counter() - start}
     elif seconds:
-        _time_in_turns(runs, rows, seconds)
+        _time_in_turns(runs, rows, seconds, peak)
     return rows
 
 
@@ -52,7 +53,7 @@ def describe(error):
     return " ".join(f"{type(error).__name__}: {error}".split())[:200]
 
 
-def _time_in_turns(runs, rows, seconds):
+def _time_in_turns(runs, rows, seconds, peak):
     def best_in_role(name):
         return min(rows[other]["seconds"] for other in runs if rows[other]["role"] == rows[name]["role"])
 
@@ -76,7 +77,7 @@ def _time_in_turns(runs, rows, seconds):
     for name in turns:
         rows[name]["runs"] = max(1, len(turns[name]) * repeats[name])
         if rows[name]["seconds"] == best_in_role(name):
-            rows[name]["bytes"] = peak_memory(runs[name])
+            rows[name]["bytes"] = peak(runs[name])
 
 
 def _time(run, repeats):

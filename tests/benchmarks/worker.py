@@ -33,7 +33,8 @@ def work(backend, options):
     # Compiling is not timed, so a second run may as well skip it.
     os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", str(options.folder.parent / "jax-cache"))
     os.environ.setdefault("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0")
-    wait = workload.native(backend).wait
+    native = workload.native(backend)
+    peak = getattr(native, "peak_memory", None)
     gc.freeze()
     done = {result.path(options.folder) for result in results.read(options.folder) if result.run == options.run}
     for group, cell in chosen_cells(backend, options):
@@ -44,7 +45,7 @@ def work(backend, options):
         signal.alarm(CELL_LIMIT)
         start = time.perf_counter()
         try:
-            result.ways = measure(cell, wait, seconds=options.seconds, thorough=options.thorough)
+            result.ways = measure(cell, native.wait, seconds=options.seconds, thorough=options.thorough, peak=peak)
         except Exception as error:
             result.error = describe(error)
             traceback.print_exc()

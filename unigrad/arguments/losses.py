@@ -15,6 +15,7 @@ from unigrad.errors import ArgumentError, ArgumentTypeError, disconnected
 
 IGNORED_LABEL = -100
 PROBABILITIES = 0  # In place of a number of classes: labels are anything from 0 to 1.
+WEIGHTS = -1  # Likewise: soft labels, of which none is left out or negative.
 
 
 def resolve(loss: Any, has_targets: bool) -> Any:
@@ -52,7 +53,7 @@ def evaluate(backend: Backend, loss: Any, output: Any, targets: Any, all_count: 
     for role, value in (("the model's output", output), ("targets", targets)):
         if not backend.is_array(value):
             raise ArgumentTypeError(
-                f"loss={loss!r} needs {role} to be one array, got {arrays.describe(backend, value)}. "
+                f"loss={loss!r} needs {role} to be one array of numbers, got {arrays.describe(backend, value)}. "
                 "Pick the array yourself, as in loss=lambda output, targets: f(output.logits, targets)."
             )
     if not arrays.is_inexact(backend, output):
@@ -68,6 +69,13 @@ class Labels:
         self.all_count = not values.size or bool(values.min() >= 0)
 
     def check(self, classes: int) -> None:
+        if classes == WEIGHTS:
+            if not self.all_count and (self._values < 0).any():
+                raise ArgumentError(
+                    f"Probabilities must not be negative, got {self._values[self._values < 0][0]:g}. "
+                    f"Give a sample that is to add nothing zeros; {IGNORED_LABEL} is for class numbers."
+                )
+            return
         labels, top = self._values, 1 if classes == PROBABILITIES else classes - 1
         whole = classes == PROBABILITIES or labels.dtype.kind != "f"
         if not labels.size or (whole and self.all_count and labels.max() <= top):
@@ -149,7 +157,7 @@ def _cross_entropy(backend: Backend, logits: Array, targets: Array, all_count: b
     soft = arrays.is_inexact(backend, targets) and arrays.same_shape(given, shape)
     if not shape or not (soft or arrays.same_shape(given, shape[:-1]) or (len(shape), given) == (1, (1,))):
         raise ArgumentError(
-            f"loss='cross_entropy' needs labels of shape {shape[:-1]} or probabilities of shape {shape}, "
+            f"loss='cross_entropy' needs labels of shape {shape[:-1]} or floating probabilities of shape {shape}, "
             f"got {arrays.describe(backend, targets)}. The classes are on the output's last axis."
         )
     classes = shape[-1]
@@ -160,7 +168,7 @@ def _cross_entropy(backend: Backend, logits: Array, targets: Array, all_count: b
         absent = xp.logical_and(
             xp.equal(weights, xp.zeros_like(weights)), xp.less(scores, xp.zeros_like(scores) - 1e30)
         )
-        return -xp.mean(xp.sum(weights * xp.where(absent, 0.0, scores), axis=1)), None  # 0 * log 0 is 0.
+        return -xp.mean(xp.sum(weights * xp.where(absent, 0.0, scores), axis=1)), WEIGHTS  # 0 * log 0 is 0.
     labels = targets if len(given) == 1 else xp.reshape(targets, (-1,))
     losses = backend.cross_entropies(logits, labels)
     return xp.mean(losses) if all_count else _masked_mean(backend, losses, labels, classes), classes

@@ -43,7 +43,8 @@ def select_inputs(data: Data, wrt: Any) -> Wanted:
     for asked, members in required:
         if not members:
             got = " and ".join(arrays.describe(data.backend, data.leaves[i]) for i in groups[asked][:3]) or "nothing"
-            raise disconnected(asked, f"only floating values have gradients, and it got {got}")
+            fix = "Pass a floating array, or for tokens take ug.layer_grad at the embedding."
+            raise disconnected(asked, f"only floating values have gradients, and it got {got}", fix)
     return Wanted(leaves, (), required, structure, tuple(map(places.get, order)))
 
 

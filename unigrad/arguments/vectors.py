@@ -29,6 +29,13 @@ def match_nest(data: Data, argument: str, vector: Any, like: Any) -> Gradients:
 def match_wanted(data: Data, models: Models, argument: str, vector: Any, wanted: Wanted, like: Arrays) -> Gradients:
     """For inputs a nest like their gradient; for parameters a mapping by name, a flat vector or a JAX nest."""
     if not wanted.slots:
+        if isinstance(vector, Mapping) and vector and vector.keys() <= models.positions.keys():
+            inputs = wanted.nest(like)
+            if not (isinstance(inputs, Mapping) and vector.keys() <= inputs.keys()):
+                raise ArgumentError(
+                    f"Without params, {argument} belongs to the inputs, but it has the parameters' names. "
+                    "Pass params='*', or those that it is for."
+                )
         matched = match_nest(data, argument, vector, wanted.nest(like))
         by_place = dict(zip((place for place in wanted.places if place is not None), matched, strict=True))
         return [by_place[place] for place in range(len(like))]
@@ -41,7 +48,9 @@ def by_name(data: Data, argument: str, vector: Any, like: Mapping[str, Array]) -
     if backend.is_array(vector):
         sizes = [arrays.size(backend, x) for x in like.values()]
         if backend.shape(vector) != (sum(sizes),):
-            raise ArgumentError(f"A flat {argument} must have the shape ({sum(sizes)},), got {backend.shape(vector)}.")
+            raise ArgumentError(
+                f"As one flat vector, {argument} must have the shape ({sum(sizes)},), got {backend.shape(vector)}."
+            )
         start, given = 0, {}
         for (name, x), size in zip(like.items(), sizes, strict=True):
             given[name] = backend.xp.reshape(vector[start : start + size], backend.shape(x))

@@ -7,7 +7,8 @@ from unigrad import arrays, nests
 from unigrad.arguments.layers import LayerCapture
 from unigrad.arguments.selection import Wanted, select_inputs, select_params
 from unigrad.arguments.vectors import match_nest
-from unigrad.call import Call, Options, Seen, public
+from unigrad.call import Call, Seen
+from unigrad.calls.public import Options, public
 from unigrad.contract.backend import Arrays, Gradients, Watch
 from unigrad.derivatives import Function
 from unigrad.errors import ArgumentError, disconnected

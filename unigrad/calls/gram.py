@@ -8,8 +8,9 @@ import numpy as np
 
 from unigrad import arrays, memory
 from unigrad.arguments.selection import select_params
-from unigrad.call import Call, Options, public
+from unigrad.call import Call
 from unigrad.calls.per_sample import no_norms
+from unigrad.calls.public import Options, public
 from unigrad.contract.backend import Array
 from unigrad.errors import ArgumentTypeError
 from unigrad.samples.factors import Factors, gram

@@ -6,8 +6,9 @@ from typing import Any, Unpack
 
 from unigrad import arrays, nests, sweeps
 from unigrad.arguments.selection import Wanted, select
-from unigrad.call import Call, Options, Seen, public
+from unigrad.call import Call, Seen
 from unigrad.calls.per_sample import whole_gradients
+from unigrad.calls.public import Options, public
 from unigrad.contract.backend import Array, Arrays
 from unigrad.derivatives import Function
 from unigrad.errors import BatchStatisticsError, TooLargeError, check_choice, log

@@ -8,7 +8,8 @@ import numpy as np
 
 from unigrad import arrays, host, memory
 from unigrad.arguments.selection import select_params
-from unigrad.call import Call, Options, public
+from unigrad.call import Call
+from unigrad.calls.public import Options, public
 from unigrad.contract.backend import Array, Arrays, Backend, Gradients
 from unigrad.errors import ArgumentError, NotFiniteError
 from unigrad.samples.factors import Factored

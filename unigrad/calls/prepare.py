@@ -1,10 +1,9 @@
 """`prepare`: a call, traced and compiled once for each shape."""
 
-import inspect
 from collections.abc import Callable
 from typing import Any
 
-from unigrad.call import PUBLIC, Options, shielded
+from unigrad.calls.public import KEYWORDS, check_keywords, shielded
 from unigrad.errors import ArgumentTypeError
 from unigrad.prepared.cache import Prepared, Trail, Watched
 from unigrad.prepared.replay import Replay
@@ -21,7 +20,7 @@ class Step:
         given = [inputs] if targets is None else [inputs, targets]
         as_prepared = model is None and not options
         if as_prepared and self._replay:
-            result = _replayed(self._replay, self._prepared, given)
+            result = shielded(self._replay.run)(self._prepared, given)
             if result is not NotImplemented:
                 return result
         prepared, trail = self._prepared if model is None else self._prepared.with_model(model), Trail()
@@ -34,19 +33,12 @@ class Step:
         return result
 
 
-@shielded
-def _replayed(replay: Replay, prepared: Prepared, given: list[Any]) -> Any:
-    return replay(prepared, given)
-
-
 def prepare(op: Callable[..., Any], model: Any, **options: Any) -> Step:
     """`op` on `model`, traced and compiled once for each shape.
 
     The step reads the current weights and modes on each call. Other Python state is fixed at the trace.
     """
-    if not any(op is call for call in PUBLIC):
+    if not any(op is call for call in KEYWORDS):
         raise ArgumentTypeError(f"prepare takes one of unigrad's calls first, such as ug.input_grad, got {op!r}.")
-    known = {*inspect.signature(op).parameters, *Options.__annotations__} - {"model", "inputs", "targets", "options"}
-    for name in options.keys() - known:
-        raise ArgumentTypeError(f"{op.__name__} takes the options {', '.join(sorted(known))}, got {name!r}.")
+    check_keywords(f"A prepared {op.__name__}", options, KEYWORDS[op] - {"model", "inputs", "targets"})
     return Step(op, model, options)

@@ -5,7 +5,8 @@ from typing import Any, Unpack
 from unigrad import arrays, sweeps
 from unigrad.arguments.selection import Wanted, select
 from unigrad.arguments.vectors import match_wanted
-from unigrad.call import Call, Options, Seen, public
+from unigrad.call import Call, Seen
+from unigrad.calls.public import Options, public
 from unigrad.contract.backend import Arrays, Gradients, Watch
 from unigrad.derivatives import Function, Pushforward
 from unigrad.errors import UnsupportedError, log

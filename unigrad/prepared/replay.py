@@ -41,7 +41,7 @@ class Replay:
         shape = self._backend.shape
         return [(shape(array), array.dtype) for array in arrays]
 
-    def __call__(self, prepared: Prepared, given: Arrays) -> Any:
+    def run(self, prepared: Prepared, given: Arrays) -> Any:
         """`NotImplemented` if anything differs from the recorded call."""
         backend = self._backend
         if not all(map(backend.is_array, given)) or self._describe(given) != self._given or is_nested():

@@ -17,6 +17,14 @@ def wait(result):
     return result
 
 
+def peak_memory(run):
+    """TensorFlow keeps what it frees in a pool, so the resident set would show nothing."""
+    tf.config.experimental.reset_memory_stats("CPU:0")
+    before = tf.config.experimental.get_memory_info("CPU:0")["current"]
+    run()
+    return tf.config.experimental.get_memory_info("CPU:0")["peak"] - before
+
+
 def cross_entropy(logits, y):
     return tf.reduce_mean(tf.nn.sparse_softmax_cross_entropy_with_logits(y, logits))
 

@@ -1,0 +1,48 @@
+"""What every gradient call shares on its way in: the common keywords, and the refusal of any other."""
+
+import functools
+import inspect
+from collections.abc import Callable, Iterable
+from typing import Any, ParamSpec, TypedDict
+
+from unigrad import registry
+from unigrad.errors import ArgumentTypeError
+
+P = ParamSpec("P")
+
+KEYWORDS: dict[Callable[..., Any], frozenset[str]] = {}  # Of each public call.
+
+
+class Options(TypedDict, total=False):
+    """The keywords that every call takes."""
+
+    training: bool | None
+    update_state: bool
+    with_value: bool
+    create_graph: bool
+    backend: str | None
+
+
+def public(op: Callable[P, Any]) -> Callable[P, Any]:
+    keywords = frozenset({*inspect.signature(op).parameters, *Options.__annotations__} - {"options"})
+
+    @functools.wraps(op)
+    def call(*args: P.args, **kwargs: P.kwargs) -> Any:
+        check_keywords(op.__name__, kwargs, keywords)
+        return shielded(op)(*args, **kwargs)
+
+    KEYWORDS[call] = keywords
+    return call
+
+
+def shielded(op: Callable[P, Any]) -> Callable[P, Any]:
+    """Keeps a running compiler that reads Python code, as `torch.compile` does, out of a call."""
+    for shield in registry.shields():
+        op = shield(op)
+    return op
+
+
+def check_keywords(call: str, given: Iterable[str], known: frozenset[str]) -> None:
+    for name in given:
+        if name not in known:
+            raise ArgumentTypeError(f"{call} takes the keywords {', '.join(sorted(known))}, got {name!r}.")
