@@ -115,6 +115,7 @@ def test_a_slightly_wrong_value_fails_on_each_backend(backend, monkeypatch):
 
 def test_history_that_mxnet_recorded_fails(monkeypatch):
     def recorded(array):
+        array.attach_grad()
         with ug.load("mxnet").autograd.record():
             return array * 1
 
