@@ -53,3 +53,7 @@ def compare(
         passes = Passes(original, port, on_host(inputs_b), mapping)
         tolerance = agreement.tolerance_of(passes.dtypes) if tolerance is None else float(tolerance)
         return Verdict(passes, tolerance).report()
+
+
+def _framework(model: Any, named: str | None, inputs: Any) -> str | None:
+    return framework_of(holder(model)) or named or framework_of(inputs)
