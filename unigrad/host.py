@@ -47,6 +47,11 @@ def _reused(size: int) -> np.ndarray | None:
     return None
 
 
+def is_huge(shape: tuple[int, ...], dtype: str) -> bool:
+    """Whether a result is worth a `buffer`."""
+    return dtype in ("float32", "float64") and math.prod(shape) * np.dtype(dtype).itemsize >= HUGE
+
+
 def buffer(shape: tuple[int, ...], dtype: str) -> np.ndarray:
     """Uninitialised memory: that of an earlier result which has been freed, or else NumPy's, which has huge pages."""
     size = math.prod(shape) * np.dtype(dtype).itemsize

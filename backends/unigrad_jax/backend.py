@@ -22,7 +22,7 @@ from unigrad.contract.backend import (
     Stage,
 )
 from unigrad.contract.module import Module
-from unigrad.contract.taps import Tap, Window
+from unigrad.contract.taps import Tap
 from unigrad_jax import autograd, closures, compiling, kernels, namespace, nests, private, sharding, tap, translation
 
 # The collections of a Linen variables dict that Flax's own layers keep state in.
@@ -159,20 +159,11 @@ class JaxBackend(Backend):
 
     # Kernels of the losses and the factored path
 
-    def log_softmax(self, array: Array) -> Array:
-        return jax.nn.log_softmax(array)
-
-    def squared_norms(self, matrix: Array) -> Array:
-        return kernels.squared_norms(matrix)
-
-    def outer_product(self, rows: Array, columns: Array) -> Array:
-        return kernels.outer_product(rows, columns)
-
-    def scatter_rows(self, indices: Array, rows: Array, size: int) -> Array:
-        return kernels.scatter_rows(indices, rows, size)
-
-    def patches(self, images: Array, window: Window) -> Array:
-        return kernels.patches(images, window)
+    log_softmax = staticmethod(jax.nn.log_softmax)
+    squared_norms = staticmethod(kernels.squared_norms)
+    outer_product = staticmethod(kernels.outer_product)
+    scatter_rows = staticmethod(kernels.scatter_rows)
+    patches = staticmethod(kernels.patches)
 
 
 @functools.cache  # NumPy works a dtype's name out in Python each time.

@@ -18,10 +18,7 @@ from unigrad_jax.sharding import gathering
 
 def _fills_on_host(shape: tuple[int, ...], *operands: Array) -> bool:
     """Whether NumPy is to write this result, which spares it most of the page faults that XLA's memory takes."""
-    dtype = operands[0].dtype
-    if dtype not in (np.float32, np.float64) or math.prod(shape) * dtype.itemsize < host.HUGE:
-        return False
-    if private.is_transformed():
+    if not host.is_huge(shape, operands[0].dtype.name) or private.is_transformed():
         return False
     devices = set().union(*(operand.devices() for operand in operands))
     return len(devices) == 1 and devices.pop().platform == "cpu"

@@ -10,7 +10,7 @@ import numpy as np
 from unigrad import memory
 from unigrad.contract.backend import Array, Arrays, Backend, Differentiable, OneSample, Pullback, Stage
 from unigrad.contract.module import Module
-from unigrad.contract.taps import Convolution, Tap, Window
+from unigrad.contract.taps import Tap
 from unigrad.errors import ArgumentError, UnigradError, UnsupportedError
 from unigrad_mxnet import intercept, kernels, namespace, private
 from unigrad_mxnet.gluon.modules import GluonModule, overwrite
@@ -164,23 +164,13 @@ class MXNetBackend(Backend):
 
     # Kernels
 
-    def squared_norms(self, matrix: Array) -> Array:
-        return kernels.squared_norms(matrix)
-
-    def outer_product(self, rows: Array, columns: Array) -> Array:
-        return kernels.outer_product(rows, columns)
-
-    def scatter_rows(self, indices: Array, rows: Array, size: int) -> Array:
-        return kernels.scatter_rows(indices, rows, size)
-
-    def patches(self, images: Array, window: Window) -> Array:
-        return kernels.patches(images, window)
-
-    def kernel_gradients(self, tap: Convolution) -> Array | None:
-        return kernels.kernel_gradients(tap)
-
-    def log_softmax(self, array: Array) -> Array:
-        return kernels.log_softmax(array)
+    log_softmax = staticmethod(kernels.log_softmax)
+    cross_entropies = staticmethod(kernels.cross_entropies)
+    squared_norms = staticmethod(kernels.squared_norms)
+    outer_product = staticmethod(kernels.outer_product)
+    scatter_rows = staticmethod(kernels.scatter_rows)
+    patches = staticmethod(kernels.patches)
+    kernel_gradients = staticmethod(kernels.kernel_gradients)
 
 
 def _keep_history(graph: bool) -> None:

@@ -1,8 +1,6 @@
 """Kernels of the losses and the factored path."""
 
-import math
-
-from unigrad import host, memory
+from unigrad import host
 from unigrad.contract.taps import Convolution, Window
 from unigrad_mxnet import namespace as xp
 from unigrad_mxnet import private
@@ -22,6 +20,11 @@ def log_softmax(logits: Array) -> Array:
     y = op("log_softmax", logits, axis=-1)
     one_or_nan = op("clip", xp.sum(cut(y), axis=1, keepdims=True), a_min=1, a_max=1)
     return op("elemwise_mul", y, xp.broadcast_to(one_or_nan, y.shape))
+
+
+def cross_entropies(logits: Array, labels: Array) -> Array:
+    """`pick` clips the labels itself."""
+    return op("negative", op("pick", log_softmax(logits), cut(labels), axis=1, mode="clip"))
 
 
 def squared_norms(matrix: Array) -> Array:
@@ -67,9 +70,9 @@ def scatter_rows(indices: Array, rows: Array, size: int) -> Array:
 def _destination(shape: Shape, like: Array) -> Array | None:
     """Memory in huge pages for a large result on a CPU, unless it is to be differentiated or replayed."""
     dtype = dtype_of(like)
-    if math.prod(shape) * memory.item_size(dtype) < host.HUGE or dtype not in ("float32", "float64"):
+    if not host.is_huge(shape, dtype) or like.ctx != mx.cpu():
         return None
-    if like.ctx != mx.cpu() or tape() or mx.autograd.is_recording() or isinstance(like, mx.np.ndarray):
+    if tape() or mx.autograd.is_recording() or isinstance(like, mx.np.ndarray):
         return None
     out = mx.nd.from_numpy(host.buffer(shape, dtype), zero_copy=True)
     private.label_fresh([out], session.call)

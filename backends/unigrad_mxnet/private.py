@@ -140,6 +140,10 @@ def children(block: Any) -> dict[str, Any]:
     return block._children
 
 
+def holders(block: Any) -> tuple[dict[str, Any], ...]:
+    return block._children, block._reg_params
+
+
 def own_parameters(block: Any) -> dict[str, Any]:
     """By attribute, or else by the name within the block."""
     found, prefix = block._reg_params, block._params._prefix

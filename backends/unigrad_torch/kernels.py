@@ -10,17 +10,17 @@ from unigrad.contract.taps import Convolution, Window
 from unigrad_torch.compiling import is_concrete
 
 _PATCH_BYTES = 1 << 22
-_HOST_DTYPES = {torch.float16: "float16", torch.float32: "float32", torch.float64: "float64"}
 
 
 def _huge(shape: tuple[int, ...], *operands: Any) -> Any:
     """Memory for a huge result that nothing records, or `None`."""
     like = operands[0]
-    if math.prod(shape) * like.itemsize < host.HUGE or not like.is_cpu or like.dtype not in _HOST_DTYPES:
+    dtype = str(like.dtype).removeprefix("torch.")
+    if not (host.is_huge(shape, dtype) and like.is_cpu):
         return None
     if not is_concrete(like) or any(operand.requires_grad for operand in operands):
         return None
-    return torch.from_numpy(host.buffer(shape, _HOST_DTYPES[like.dtype]))
+    return torch.from_numpy(host.buffer(shape, dtype))
 
 
 def outer_product(rows: Any, columns: Any) -> Any:

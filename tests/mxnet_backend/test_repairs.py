@@ -219,3 +219,18 @@ def test_negative_indices_that_differ_between_samples(method):
     layer.hybridize()
     got = ug.per_sample_grad(layer, nd.array([[-1, -1], [0, -3], [-2, 1]], dtype="int32"), method=method)
     assert_allclose(got["w"].asnumpy().reshape(3, 6), np.eye(6)[[5, 0, 1]])
+
+
+def test_a_value_that_scatter_nd_drops_gets_no_gradient():
+    def scatter(x):
+        return nd.scatter_nd(x.reshape((3, 2)), nd.array([[1, 1, 0]]), shape=(2, 2))
+
+    x = nd.arange(1, 7).reshape((1, 6))
+    kept = np.isin(x.asnumpy(), scatter(x).asnumpy())
+    assert kept.sum() == 4
+    for call in (
+        lambda x: ug.input_grad(scatter, x, loss=nd.square),
+        ug.prepare(ug.input_grad, scatter, loss=nd.square),
+    ):
+        assert_allclose(call(x).asnumpy(), 2 * x.asnumpy() * kept)
+    assert_allclose(ug.hvp(scatter, x, loss=nd.square, vector=nd.ones((1, 6))).asnumpy(), 2 * kept)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from contextlib import AbstractContextManager, nullcontext, suppress
 from functools import partial
 from typing import Any, ClassVar
@@ -56,6 +57,13 @@ class JaxKit(Kit):
     quick_stride = 4
     prepared_is_quicker = True
     ops = OPS
+
+    _made = itertools.count(1)
+
+    def __init__(self, flavour: str, device: str | None = None) -> None:
+        super().__init__(flavour, device)
+        if next(self._made) % 400 == 0:  # Compiled code would use up the process's memory maps over a full run.
+            jax.clear_caches()
 
     @staticmethod
     def devices() -> list[str]:

@@ -1,7 +1,7 @@
 """Gluon blocks and parameters, as the core sees them."""
 
 import functools
-from collections.abc import Callable, Hashable, Iterator, Mapping
+from collections.abc import Callable, Collection, Hashable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
@@ -82,6 +82,10 @@ class GluonModule(Module):
         if not isinstance(self.model, mx.gluon.Block):
             return {}
         return {path[:-1]: block for path, block in _walk(self.model) if path}
+
+    def holders(self) -> Iterator[tuple[Any, Collection[Any]]]:
+        blocks = (block for _, block in _walk(self.model)) if isinstance(self.model, mx.gluon.Block) else ()
+        return ((holder, list(holder)) for block in blocks for holder in private.holders(block))
 
     def modes(self) -> Hashable:
         return mx.autograd.is_training(), tuple(slot.origin.grad_req == "null" for slot in self.slots)

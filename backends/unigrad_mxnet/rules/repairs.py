@@ -8,7 +8,18 @@ from typing import Any
 from unigrad_mxnet import private
 from unigrad_mxnet.private import Array, mx
 from unigrad_mxnet.rules.table import Table
-from unigrad_mxnet.runtime.operators import cast, cut, emit, full, full_like, is_float, op, reduced_axes, reshape
+from unigrad_mxnet.runtime.operators import (
+    arange,
+    cast,
+    cut,
+    emit,
+    full,
+    full_like,
+    is_float,
+    op,
+    reduced_axes,
+    reshape,
+)
 from unigrad_mxnet.runtime.session import recording, session, untraced
 from unigrad_mxnet.runtime.tape import Attrs, attribute
 from unigrad_mxnet.runtime.variables import surely_unwanted, surely_wanted
@@ -127,6 +138,21 @@ def _gather(name: str, inputs: list[Array], attrs: Attrs) -> list[Array]:
             shift = op("broadcast_mul", op("_lesser_scalar", indices, scalar=0), op("Concat", *sizes, dim=0))
             indices = op("elemwise_add", indices, shift)
     return _cut_indices(name, [x, indices], attrs)
+
+
+@_REPAIRS.register("scatter_nd")
+def _scatter(name: str, inputs: list[Array], attrs: Attrs) -> list[Array]:
+    """Of the values at a repeated index it keeps one, yet gives each of them the gradient."""
+    x, indices = inputs[0], cut(inputs[1])
+    if not (mx.autograd.is_recording() and x.size):
+        return emit(name, [x, indices], attrs)
+    shape, (axes, *places) = attribute(attrs, "shape", ()), indices.shape
+    with recording(False):
+        numbers = reshape(arange(math.prod(places), x.ctx), places)
+        kept = op("gather_nd", op(name, numbers, indices, shape=shape[:axes]), indices)
+        kept = reshape(op("_equal", kept, numbers), (*places, *(1,) * (x.ndim - len(places))))
+        kept = op("broadcast_to", cast(kept, "float32"), shape=x.shape)
+    return [op(private.SCATTER_ADD, op("where", kept, x, full_like(x, 0)), indices, shape=shape)]
 
 
 @_REPAIRS.register("FullyConnected")

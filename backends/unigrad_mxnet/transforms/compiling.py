@@ -30,7 +30,7 @@ class Compiled:
     def __init__(self, fn: Stage, arrays: Arrays, variables: Arrays) -> None:
         if _nested():
             raise Defeated("a compiled function cannot be traced")
-        self._fn, self._training = fn, mx.autograd.is_training()
+        self._training = mx.autograd.is_training()
         arrays = list(map(cut, arrays))
         with recording(False), tracing(abstract=True) as trace:
             outputs = current(fn(list(arrays), variables))
@@ -54,7 +54,7 @@ class Compiled:
     def __call__(self, arrays: Arrays, variables: Arrays) -> Arrays:
         with scope():
             if _nested() or mx.autograd.is_training() != self._training:
-                return self._fn(arrays, variables)
+                raise Defeated("it was compiled in another mode, or is now inside a trace")
             values = list(self._held)
             for number, array in zip(self._given, (*arrays, *variables), strict=True):
                 values[number] = array
