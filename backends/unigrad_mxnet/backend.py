@@ -164,7 +164,7 @@ class MXNetBackend(Backend):
 
     # Kernels
 
-    log_softmax = staticmethod(kernels.log_softmax)
+    log_softmax: Any = staticmethod(kernels.log_softmax)
     cross_entropies = staticmethod(kernels.cross_entropies)
     squared_norms = staticmethod(kernels.squared_norms)
     outer_product = staticmethod(kernels.outer_product)

@@ -33,11 +33,10 @@ def _restore(weight: Any, memory: Any, values: Any) -> None:
 def _hook_evades_autograd(hook: Any) -> bool:
     if isinstance(hook, functools.partial):
         return _hook_evades_autograd(hook.func)
-    if inspect.ismethod(hook):
-        return _method_evades_autograd(type(hook.__self__), hook.__name__)
     if inspect.isfunction(hook):
         return _evades_autograd(_names(hook))
-    return _method_evades_autograd(type(hook), "__call__")
+    owner: Any = getattr(hook, "__self__", hook)
+    return _method_evades_autograd(owner.__class__, getattr(hook, "__name__", "__call__"))
 
 
 @functools.lru_cache(maxsize=512)

@@ -80,7 +80,7 @@ class Data:
         if guide is not None:
             self.like, self.dtype = guide, backend.dtype(guide)
             return self.dtype in _DOUBLE or any(backend.is_array(x) and backend.dtype(x) in _DOUBLE for x in given)
-        floats = [leaf.dtype.name for leaf in given if _is_host(leaf) and leaf.dtype.kind in "fc"]
+        floats = [_narrowed(leaf.dtype).name for leaf in given if _is_host(leaf) and leaf.dtype.kind in "fc"]
         floats = [unbuilt] if unbuilt else floats or ["float64" if any(map(is_number, given)) else "float32"]
         self.dtype = floats[0]
         return any(dtype in _DOUBLE for dtype in floats)
@@ -94,8 +94,7 @@ class Data:
 
     def native(self, value: Any, keep_dtype: bool = False) -> Array:
         value = np.asarray(value)
-        if not value.dtype.isnative:
-            value = value.astype(value.dtype.newbyteorder("="))
+        value = value.astype(_narrowed(value.dtype), copy=False)
         real = _REAL.get(self.dtype, self.dtype)
         dtypes = {} if keep_dtype else {"f": real, "c": "complex128" if real == "float64" else "complex64"}
         return self.backend.from_numpy(value, dtypes.get(value.dtype.kind) or value.dtype.name, self.like)
@@ -105,6 +104,13 @@ class Data:
         if isinstance(inputs, dict):
             return (), inputs
         return (tuple(inputs) if isinstance(inputs, tuple) else (inputs,)), {}
+
+
+def _narrowed(dtype: np.dtype) -> np.dtype:
+    """The nearest dtype that frameworks have: in the machine's byte order, and no wider than double."""
+    if dtype.char in "gG":
+        return np.dtype(np.float64 if dtype.kind == "f" else np.complex128)
+    return dtype if dtype.isnative else dtype.newbyteorder("=")
 
 
 def _is_host(value: Any) -> bool:

@@ -8,6 +8,8 @@ from collections.abc import Sequence
 from rich.table import Column, Table
 from rich.text import Text
 
+from unigrad.reports.report import cell
+
 from .runner import Result
 
 _STYLES = {"pass": "green", "gap": "yellow", "fail": "bold red"}
@@ -27,7 +29,7 @@ def table(results: Sequence[Result]) -> Table:
     counts: dict[str, dict[str, Counter[str]]] = defaultdict(lambda: defaultdict(Counter))
     for result in results:
         counts[_case_of(result.id)][result.backend][result.status] += 1
-    view = Table("case", *(Column(Text(name)) for name in backends))
+    view = Table("case", *(Column(Text(cell(name))) for name in backends))
     for case, row in counts.items():
         view.add_row(Text(case), *(_cell(row[backend]) for backend in backends))
     view.add_section()

@@ -9,10 +9,11 @@ from typing import Any
 
 import numpy as np
 
+from unigrad.arguments.models import holder
 from unigrad.diagnosis.subject import Subject, lenient_mode
 from unigrad.errors import ArgumentError
 from unigrad.porting import agreement
-from unigrad.porting.inputs import on_host
+from unigrad.porting.inputs import framework_of, on_host
 from unigrad.porting.passes import Passes
 from unigrad.porting.verdict import Comparison, Verdict
 
