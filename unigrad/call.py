@@ -22,7 +22,7 @@ from unigrad.contract.module import LayerHook, Run
 from unigrad.errors import ArgumentTypeError, UnigradError, check_choice, disconnected
 from unigrad.grads import Grads, Source, Value
 from unigrad.point import Point
-from unigrad.prepared.cache import Trail, Watched
+from unigrad.prepared.cache import Prepared, Trail, Watched
 
 _inside_call: ContextVar[bool] = ContextVar("inside_call", default=False)
 is_nested = _inside_call.get
@@ -55,6 +55,7 @@ class Call:
         output: str | None = None, training: bool | None = None, update_state: bool = False,
         with_value: bool = False, create_graph: bool = False, backend: str | None = None,
     ) -> None:  # fmt: skip
+        self.prepared: Prepared | None
         self.prepared, self.trail = model if isinstance(model, Watched) else (None, Trail())
         self._model = self.prepared.model if self.prepared else model
         if not callable(self._model):

@@ -27,12 +27,11 @@ class Compiled:
         return self._jitted(list(arrays), list(variables))
 
     def _jit(self, *examples: Arrays) -> Any:
+        step = fusions.Step()
+
         def prepared(arrays: Arrays, values: Arrays) -> Arrays:
             variables = self._variables
-            with (
-                closures.holding(fusions.compiled_safely, True),
-                closures.substituting(variables, values) as substitution,
-            ):
+            with closures.holding(fusions.tracing, step), closures.substituting(variables, values) as substitution:
                 results = substitution.operands(self._fn(arrays, values))
             self._doubtful = [
                 i for i in substitution.used if self._first_found.setdefault(i, variables[i]) is variables[i]
@@ -42,6 +41,7 @@ class Compiled:
         # On several devices JAX compiles again for each sharding, out of sight.
         if all(len(array.devices()) == 1 for group in examples for array in group):
             jitted = jax.jit(prepared)
-            if not fusions.has_faulty_fusion(jitted.lower(*examples).compile().as_text()):
+            traced = jitted.trace(*examples)
+            if not step.tapped and not fusions.has_faulty_fusion(traced.lower().compile().as_text()):
                 return jitted
         return jax.jit(prepared, compiler_options=fusions.SAFE_OPTIONS)

@@ -7,6 +7,7 @@ theirs, unigrad's products go through an operation that ends the fusion.
 
 import re
 from contextvars import ContextVar
+from dataclasses import dataclass
 from typing import Any
 
 import jax
@@ -19,7 +20,14 @@ SAFE_OPTIONS = {
         f"LIBRARY_FUSION_TYPE_INDIVIDUAL_{op}" for op in ("DOT", "CONVOLUTION")
     )
 }
-compiled_safely: ContextVar[bool] = ContextVar("compiled_safely", default=False)
+
+
+@dataclass
+class Step:
+    tapped: bool = False  # Per-sample work often has the fault, and is faster without the fusions in any case.
+
+
+tracing: ContextVar[Step | None] = ContextVar("tracing", default=None)
 
 
 def has_faulty_fusion(hlo: str) -> bool:
@@ -41,7 +49,7 @@ def _multiplies_a_broadcast(body: str) -> bool:
 
 
 def unfused(product: Array) -> Array:
-    if compiled_safely.get() or not isinstance(product, jax.core.Tracer) or product.dtype.kind in "biu":
+    if tracing.get() or not isinstance(product, jax.core.Tracer) or product.dtype.kind in "biu":
         return product
     return jnp.where(jnp.isnan(product), jnp.nan, product)
 

@@ -13,7 +13,7 @@ from jax.extend import core
 
 from unigrad.contract.backend import Array, Arrays, Gradients, OneSample, Watch
 from unigrad.contract.taps import Direct, Tap, View
-from unigrad_jax import closures, jaxprs, rules
+from unigrad_jax import closures, fusions, jaxprs, rules
 from unigrad_jax.autograd import JaxPullback
 
 
@@ -121,6 +121,8 @@ def _trace(fn: OneSample, batch: Arrays, variables: Arrays) -> Any:
 def tap(
     fn: OneSample, batch: Arrays, variables: Arrays, use_rules: bool, afford: Callable[[int], None]
 ) -> tuple[list[list[Tap]], Array, Arrays]:
+    if step := fusions.tracing.get():
+        step.tapped = True
     variables, batch = list(variables), list(batch)
     program = Program(_trace(fn, batch, variables), len(variables), use_rules)
     sites, direct = program.sites, program.direct

@@ -8,6 +8,8 @@ from unigrad.contract.backend import Arrays, Differentiable, Gradients, Pullback
 from unigrad.errors import Defeated
 from unigrad_tensorflow import graphs, rules
 
+_POOLS, _FEW_ROWS = ("MaxPool", "MaxPool3D"), 32
+
 
 class TapePullback(Pullback):
     def __init__(self, fn: Differentiable, primals: Arrays, variables: Arrays) -> None:
@@ -32,9 +34,12 @@ class TapePullback(Pullback):
         return rules.gradient(self._tape.gradient, [y for y, _ in pairs], self._sources, [g for _, g in pairs])
 
     def pull_many(self, cotangents: Gradients) -> Gradients:
-        given = [g for g in cotangents if g is not None]
-        if tf.executing_eagerly() and given[0].shape[0] < graphs.ROWS_WORTH_A_TRACE:
-            raise Defeated("so few rows take less time than tracing")
+        rows = next(g for g in cotangents if g is not None).shape[0]
+        if tf.executing_eagerly():
+            if rows < graphs.ROWS_WORTH_A_TRACE:
+                raise Defeated("so few rows take less time than tracing")
+        elif rows <= _FEW_ROWS and any(op.type in _POOLS for op in tf.compat.v1.get_default_graph().get_operations()):
+            raise Defeated("the vectoriser would copy each pooled image for each row")
         return pull_mapped(graphs.vectorise, self.pull, cotangents)
 
 

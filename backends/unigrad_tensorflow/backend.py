@@ -34,6 +34,9 @@ class TensorFlowBackend(Backend):
     def dtype(self, array: Array) -> str:
         return array.dtype.name
 
+    def shape(self, array: Array) -> tuple[int, ...]:
+        return tuple(array.shape.as_list())
+
     def device(self, array: Array) -> Hashable:
         return array.device
 

@@ -9,7 +9,7 @@ import tensorflow as tf
 from unigrad.contract.backend import Arrays, Stage
 from unigrad.errors import Defeated
 from unigrad.prepared import contest
-from unigrad_tensorflow import graphs, namespace, private
+from unigrad_tensorflow import graphs, kernels, namespace, private
 
 _CALLS_BEFORE_XLA = 2  # A step that is called once or twice would never earn back the compilation.
 # XLA draws other numbers, drops checks, and a trial run must have no effects.
@@ -44,7 +44,8 @@ class Compiled:
         self._calls = 0
 
     def _arguments(self, arrays: Arrays, variables: Arrays) -> Arrays:
-        return [*map(tf.convert_to_tensor, arrays), *(variables[position] for position in self._passed)]
+        tensors = (array if isinstance(array, tf.Tensor) else tf.convert_to_tensor(array) for array in arrays)
+        return [*tensors, *(variables[position] for position in self._passed)]
 
     def __call__(self, arrays: Arrays, variables: Arrays) -> Arrays:
         if any(variables[position] is not variable for position, variable in self._captured):
@@ -89,7 +90,7 @@ def _indices_in_range(outputs: Arrays) -> Arrays:
         if op not in seen:
             seen.add(op)
             pending += [tensor.op for tensor in op.inputs]
-            if op.type in _LOOKUPS:
+            if op.type in _LOOKUPS and kernels.IN_RANGE not in op.name:
                 indices = op.inputs[1]
                 flags.append(tf.reduce_all((indices >= 0) & (indices < tf.cast(_bound(op), indices.dtype))))
     return [tf.reduce_all(flags)] if flags else []

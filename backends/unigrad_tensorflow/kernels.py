@@ -8,12 +8,14 @@ from unigrad.contract.backend import Array
 from unigrad.contract.taps import Window
 from unigrad_tensorflow import graphs
 
+IN_RANGE = "unigrad_in_range"  # The name of a lookup whose indices need no check.
+
 
 def cross_entropies(logits: Array, labels: Array) -> Array:
     """One operation, where the gradient of a gather would take dozens."""
     places = labels if labels.dtype in (tf.int32, tf.int64) else tf.cast(labels, tf.int32)
     last = tf.cast(tf.shape(logits)[1] - 1, places.dtype) if logits.shape[1] is None else logits.shape[1] - 1
-    return tf.nn.sparse_softmax_cross_entropy_with_logits(tf.maximum(tf.minimum(places, last), 0), logits)
+    return tf.nn.sparse_softmax_cross_entropy_with_logits(tf.maximum(tf.minimum(places, last), 0), logits, IN_RANGE)
 
 
 def outer_product(rows: Array, columns: Array) -> Array:

@@ -127,6 +127,7 @@ def _for_inputs(call: Call, batch: Batch, wanted: Wanted, mode: str, chunk_size:
         return Blocks([[None] * len(row) for row in blocks], shapes, seen)
     key = (_vectorised, wanted, mode)
     looping = call.prepared.recall(key) if call.prepared else backend.prefers_loop(min(step, batch.size))
+    could_vectorise = not call.prepared
     chunks: list[tuple[int, Blocks]] = []
     start = 0
     while start < batch.size:
@@ -141,11 +142,14 @@ def _for_inputs(call: Call, batch: Batch, wanted: Wanted, mode: str, chunk_size:
                 raise
             except Exception as error:  # An error of the model's own comes again in the loop.
                 log.debug("looping over the samples: %r", error, exc_info=True)
-                looping = True
+                looping, could_vectorise = True, False
                 continue
         if not start:
             rows = sum(map(math.prod, own.shapes))
             sweeps.require_room(backend, rows * batch.size, batch.rows(0, 1).primals(wanted))
+            if could_vectorise and looping:  # Only now is it known how many passes a sample takes.
+                passes = min(rows, sum(map(math.prod, _sample_shapes(call, point, wanted, batch.split))))
+                looping = backend.prefers_loop(min(step, batch.size - 1) * (1 + passes) // 2)
         chunks.append((count, own))
         start += count
     if call.prepared:
