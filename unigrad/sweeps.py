@@ -115,15 +115,14 @@ def jacobian_blocks(function: Function, mode: str, chunk: int | None, lead: tupl
 def _reverse(function: Function, pullback: Pullback, chunk: int, lead: tuple[int, ...]) -> Blocks:
     backend, inputs = function.backend, function.primals + function.variables
     chunks = sweep(backend, pullback.pull, pullback.pull_many, pullback.outputs, lead, chunk)
-    order = (1, 0, 2) if lead else (0, 1)
-    blocks = _collected(backend, chunks, len(pullback.outputs), len(inputs), lead, order)
+    blocks = _collected(backend, chunks, len(pullback.outputs), len(inputs), lead, (1, 0, 2))
     return Blocks(blocks, [backend.shape(x) for x in pullback.outputs], function.seen(pullback.aux))
 
 
 def _forward(function: Function, chunk: int, lead: tuple[int, ...]) -> Blocks:
     backend, inputs, forward = function.backend, function.primals + function.variables, Pushforward(function)
     chunks = list(sweep(backend, forward.push, forward.push_many, inputs, lead, chunk))
-    columns = _collected(backend, iter(chunks), len(inputs), len(forward.outputs), lead, (1, 2, 0) if lead else (1, 0))
+    columns = _collected(backend, iter(chunks), len(inputs), len(forward.outputs), lead, (1, 2, 0))
     blocks = [
         [None if block is None else backend.cast(block, backend.dtype(x)) for block, x in zip(row, inputs, strict=True)]
         for row in zip(*columns, strict=True)
@@ -140,6 +139,8 @@ def _collected(
         for own, result in zip(pieces[source], results, strict=True):
             if result is not None:
                 count, *shape = backend.shape(result)
-                flat = arrays.reshaped(backend, result, (count, *lead, math.prod(shape[len(lead) :])))
-                own.append(arrays.swapped(backend, flat, order))
-    return [[arrays.joined(backend, own, order.index(0)) if own else None for own in row] for row in pieces]
+                flat = arrays.reshaped(backend, result, (count, math.prod(lead), math.prod(shape[len(lead) :])))
+                flat = arrays.swapped(backend, flat, order)
+                own.append(arrays.reshaped(backend, flat, (*lead, *backend.shape(flat)[1:])))
+    axis = order.index(0) - (not lead)
+    return [[arrays.joined(backend, own, axis) if own else None for own in row] for row in pieces]

@@ -103,7 +103,7 @@ class TensorFlowBackend(Backend):
         return TapePullback(fn, primals, variables)
 
     def prefers_loop(self, samples: int) -> bool:
-        return tf.executing_eagerly() and samples < graphs.ROWS_WORTH_A_TRACE
+        return tf.executing_eagerly() and samples < graphs.SAMPLES_WORTH_A_TRACE
 
     def vmap(self, fn: Callable[[Arrays], Arrays], batch: Arrays) -> Arrays:
         return graphs.vectorise(fn, batch)

@@ -15,8 +15,8 @@ from unigrad.contract.backend import Arrays
 from unigrad.errors import Defeated
 from unigrad_tensorflow import private
 
-# Tracing and vectorising a pass costs about as much as running it eagerly this many times.
-ROWS_WORTH_A_TRACE = 48
+# Tracing and vectorising costs about as much as this many eager gradients, or this many backward passes alone.
+SAMPLES_WORTH_A_TRACE, ROWS_WORTH_A_TRACE = 24, 48
 
 WRITES = re.compile(r"Assign.*VariableOp|Resource(Scatter|Apply|SparseApply|StridedSliceAssign).*")
 RANDOM = re.compile(r"Random.*|(Parameterized)?TruncatedNormal|Multinomial")
