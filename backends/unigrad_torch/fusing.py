@@ -10,20 +10,16 @@ import torch
 from unigrad.contract.backend import Arrays
 from unigrad.errors import log
 from unigrad.prepared import contest
-from unigrad_torch import private
+from unigrad_torch import indices, private
 from unigrad_torch.namespace import to_numpy
 
 SECONDS_BEFORE_COMPILING = 30.0
-
-aten = torch.ops.aten
-# Compiled, an index out of range can end the process in place of raising.
-_LOOKUPS = (aten.embedding.default, aten.index.Tensor, aten.index_select.default)
 
 
 class Fusing:
     def __init__(self, graph: Any) -> None:
         self._graph = graph
-        self.run: Callable[[Arrays], Arrays] = self._timed if all(map(_is_safe, graph.graph.nodes)) else self._plain
+        self.run: Callable[[Arrays], Arrays] = self._plain if any(map(_draws, graph.graph.nodes)) else self._timed
         self._spent = 0.0
 
     def _plain(self, tensors: Arrays) -> Arrays:
@@ -43,20 +39,21 @@ class Fusing:
         return results
 
     def _compile_if_faster(self, tensors: Arrays) -> None:
-        function = torch.compile(self._graph.forward, dynamic=False, fullgraph=True)
+        function = torch.compile(indices.guarded(self._graph).forward, dynamic=False, fullgraph=True)
 
         def compiled(tensors: Arrays) -> Arrays:
             with torch.no_grad():
-                return list(function(*tensors))
+                in_range, *results = function(*tensors)
+            return results if in_range else self._plain(tensors)  # That raises torch's own error.
 
         rival, incumbent = (functools.partial(_finished, run, tensors) for run in (compiled, self._plain))
         if contest.wins(rival, incumbent, to_numpy):
             self.run = compiled
 
 
-def _is_safe(node: Any) -> bool:
+def _draws(node: Any) -> bool:
     """Trial runs must draw no random numbers."""
-    return node.target not in _LOOKUPS and torch.Tag.nondeterministic_seeded not in getattr(node.target, "tags", ())
+    return torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ())
 
 
 def _finished(run: Callable[[Arrays], Arrays], tensors: Arrays) -> Arrays:

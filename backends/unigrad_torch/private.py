@@ -47,6 +47,11 @@ def view_base(tensor: Any) -> Any:
     return tensor._base
 
 
+def schema(node: Any) -> Any:
+    """The signature of a traced node's operator, or `None` for any other node."""
+    return getattr(node.target, "_schema", None)
+
+
 def node_number(node: Any) -> int:
     return node._sequence_nr()
 

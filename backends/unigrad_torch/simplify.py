@@ -5,6 +5,8 @@ from typing import Any
 
 import torch
 
+from unigrad_torch import private
+
 aten = torch.ops.aten
 _RESHAPES = {aten.view.default, aten._unsafe_view.default, aten.unsqueeze.default, aten.squeeze.dim, aten.squeeze.dims}
 _VIEWS = {*_RESHAPES, aten.expand.default, aten.permute.default, aten.transpose.int, aten.t.default}
@@ -41,7 +43,7 @@ def simplify(graph: Any) -> None:
 def _is_fragile(node: Any) -> bool:
     if node.target is aten.index_add_.default:  # The factored path's own, into new zeros.
         return len(node.args[0].users) > 1 or node.args[0].target is not aten.new_zeros.default
-    schema = getattr(node.target, "_schema", None)
+    schema = private.schema(node)
     return schema is not None and (schema.is_mutable or "as_strided" in schema.name)
 
 

@@ -13,6 +13,7 @@ from .measure import describe, measure
 from .report import milliseconds
 
 CELL_LIMIT = 600  # seconds; the alarm ends a process that hangs, and the next one goes on
+TORCH_COMPILE_GROUPS = ("per_sample", "clipped", "gradients")
 
 
 def chosen_cells(backend, options):
@@ -44,8 +45,11 @@ def work(backend, options):
         replace(result, error="the process crashed or hung").save(options.folder)
         signal.alarm(CELL_LIMIT)
         start = time.perf_counter()
+        thorough = options.thorough or (backend == "torch" and group in TORCH_COMPILE_GROUPS and not options.check)
+        if backend == "torch":
+            native.let_steps_compile(thorough)
         try:
-            result.ways = measure(cell, native.wait, seconds=options.seconds, thorough=options.thorough, peak=peak)
+            result.ways = measure(cell, native.wait, seconds=options.seconds, thorough=thorough, peak=peak)
         except Exception as error:
             result.error = describe(error)
             traceback.print_exc()

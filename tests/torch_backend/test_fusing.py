@@ -33,7 +33,7 @@ def test_only_a_right_and_faster_form_is_kept(step, monkeypatch, scale, faster, 
 
     def compiled(x):
         calls.append(x)
-        return [scale * x.cos()]
+        return [True, scale * x.cos()]
 
     monkeypatch.setattr(torch, "compile", lambda *args, **kwargs: compiled)
     monkeypatch.setattr(contest, "is_faster", lambda rival, incumbent: faster)
@@ -51,3 +51,25 @@ def test_the_real_compiler_takes_a_trace(monkeypatch):
     for x in torch.randn(3, 5, 4):
         torch.testing.assert_close(step(x).flatten(), ug.per_sample_grad(model, x, method="loop").flatten())
     assert next(verdicts, None) is None
+
+
+@pytest.mark.parametrize("real", [False, pytest.param(True, marks=pytest.mark.slow)])
+def test_a_bad_index_never_reaches_compiled_code(monkeypatch, real):
+    compile, runs = torch.compile, []
+
+    def watched(function, **options):
+        function = compile(function, **options) if real else function
+        return lambda *tensors: runs.append(function(*tensors)) or runs[-1]
+
+    monkeypatch.setattr(torch, "compile", watched)
+    monkeypatch.setattr(fusing, "SECONDS_BEFORE_COMPILING", 0)
+    monkeypatch.setattr(contest, "is_faster", lambda rival, incumbent: True)
+    model, loss = torch.nn.Embedding(5, 3), torch.nn.functional.cross_entropy
+    step, tokens, labels = ug.prepare(ug.param_grad, model, loss=loss), torch.tensor([4, 0]), torch.tensor([2, -100])
+    (expected,) = torch.autograd.grad(loss(model(tokens), labels), model.weight)
+    for _ in range(2):
+        torch.testing.assert_close(step(tokens, labels)["weight"], expected)
+    for bad in ((tokens + 1, labels), (tokens - 1, labels), (tokens, labels.abs())):
+        with pytest.raises(IndexError):
+            step(*bad)
+    assert [bool(run[0]) for run in runs] == [True, True, False, False, False]

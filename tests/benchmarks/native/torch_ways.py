@@ -1,11 +1,14 @@
 """Hand-written PyTorch, Opacus and BackPACK."""
 
 import copy
+import math
 import warnings
 
 import torch
 from torch import func
 from torch.nn.functional import cross_entropy
+
+from unigrad_torch import fusing
 
 from ..cell import Way, lazy
 from .torch_models import BUILDERS
@@ -13,6 +16,11 @@ from .wrappers import wrapper_ways
 
 warnings.filterwarnings("ignore", "Full backward hook is firing")
 array = torch.from_numpy
+
+
+def let_steps_compile(at_once):
+    """Where the peers get `torch.compile`, a step is timed as it runs once it has tried that too."""
+    fusing.SECONDS_BEFORE_COMPILING = 0 if at_once else math.inf
 
 
 def wait(result):
@@ -48,7 +56,7 @@ class Workload:
         return cross_entropy(func.functional_call(self.model, weights, x), y)
 
     def compiled(self, name, fn):
-        """`torch.compile` takes up to a minute for each graph, so it runs only with --thorough."""
+        """`torch.compile` takes up to a minute for each graph, so by default only some groups have it."""
 
         def build():
             torch.compiler.reset()  # the cells share code objects, and would run into the recompile limit
