@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -32,10 +33,15 @@ class Structure(NamedTuple):
         return self.spec.unflatten([o.unflatten(remaining) if o else next(remaining) for o in self.opened])
 
     def paths(self) -> list[tuple[Any, ...]]:
-        paths = [tuple(getattr(step, "field", step.entry) for step in way) for way in self.spec.accessors()]
+        paths = list(_paths(self.spec))
         if not self.opened:
             return paths
         return [path + rest for path, o in zip(paths, self.opened, strict=True) for rest in (o.paths() if o else [()])]
+
+
+@functools.lru_cache(maxsize=64)
+def _paths(spec: Any) -> tuple[tuple[Any, ...], ...]:
+    return tuple(tuple(getattr(step, "field", step.entry) for step in way) for way in spec.accessors())
 
 
 class _Opened(NamedTuple):

@@ -219,7 +219,11 @@ class Models:
             else self.backend.xp.zeros(lead + self.backend.shape(value), dtype=value.dtype)
             for slot, value in zip(self.slots, self.read(), strict=True)
         ]  # fmt: skip
-        leaves = [self.backend.xp.zeros_like(leaf) if self.backend.is_array(leaf) else None for leaf in self._leaves]
+        members = {member.leaf for member in self.members}
+        leaves = [
+            self.backend.xp.zeros_like(leaf) if i not in members and self.backend.is_array(leaf) else None
+            for i, leaf in enumerate(self._leaves)
+        ]
         for member in self.members:
             own = [full[position] for position in member.slots]
             leaves[member.leaf] = member.module.gradient_tree(own) if member.module else own[0]

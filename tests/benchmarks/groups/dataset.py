@@ -32,6 +32,8 @@ def ways(backend, call, model, size):
     x, y = rng.standard_normal((count, work.x.shape[1]), np.float32), rng.integers(10, size=count, dtype=np.int32)
     batches = [(x[i : i + batch], y[i : i + batch]) for i in range(0, count, batch)]
     step = ug.prepare(op, work.model, loss=LOSS, **options)  # Both ways share it, and so its traces.
+    for _ in range(3):  # TensorFlow tries XLA on a shape's third call, and the last batch has a shape of its own.
+        step(*batches[-1])
 
     def bare():
         return np.concatenate([step(*pair) for pair in batches])

@@ -1,6 +1,6 @@
 """Each call, direct, prepared and on NumPy inputs, on a model that nothing was tuned to: a gated residual
 block with layer normalisation and a 1-D convolution. These cells have no targets; they show where a gap
-is."""
+is. Each has one native way of each kind, so TensorFlow's peer is a graph without XLA, and torch's is eager."""
 
 import numpy as np
 
