@@ -12,6 +12,7 @@ import optree
 
 from unigrad import registry
 from unigrad.contract.backend import Arrays, Backend
+from unigrad.grads import Grads
 
 _PLAIN = (type(None), bool, int, float, str, np.ndarray)
 
@@ -104,7 +105,7 @@ def flatten(
 
 
 def _open(value: Any, backend: Backend | None) -> tuple[Sequence[Any], list[Any], Any] | None:
-    if hasattr(value, "open_nest"):
+    if isinstance(value, Grads):
         return value.open_nest()
     if backend and (container := backend.open_nest(value)):
         return container
