@@ -6,7 +6,7 @@ import tensorflow as tf
 
 from unigrad.contract.backend import Arrays, Differentiable, Gradients, Pullback, pull_mapped
 from unigrad.errors import Defeated
-from unigrad_tensorflow import graphs, rules
+from unigrad_tensorflow import graphs, repairs
 
 _POOLS, _FEW_ROWS = ("MaxPool", "MaxPool3D"), 32
 
@@ -31,7 +31,7 @@ class TapePullback(Pullback):
         pairs = [(y, g) for y, g in zip(self.outputs, cotangents, strict=True) if g is not None]
         if not pairs or not self._sources:
             return [None] * len(self._sources)
-        return rules.gradient(self._tape.gradient, [y for y, _ in pairs], self._sources, [g for _, g in pairs])
+        return repairs.gradient(self._tape.gradient, [y for y, _ in pairs], self._sources, [g for _, g in pairs])
 
     def pull_many(self, cotangents: Gradients) -> Gradients:
         rows = next(g for g in cotangents if g is not None).shape[0]

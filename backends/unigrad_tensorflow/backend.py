@@ -12,14 +12,14 @@ from unigrad.contract.module import Module
 from unigrad.contract.taps import Tap
 from unigrad.errors import UnigradError, UnsupportedError
 from unigrad.grads import Grads
-from unigrad_tensorflow import graphs, kernels, namespace, private, rules
+from unigrad_tensorflow import graphs, kernels, namespace, private, repairs
 from unigrad_tensorflow.autograd import TapePullback
-from unigrad_tensorflow.compiler import Compiled
+from unigrad_tensorflow.compiling import Compiled
 from unigrad_tensorflow.grads import NestableGrads
 from unigrad_tensorflow.modules import TensorFlowModule
 from unigrad_tensorflow.tap import tap
 
-rules.install()
+repairs.install()
 private.spare_from_autograph("unigrad", "unigrad_tensorflow", "optree")
 
 

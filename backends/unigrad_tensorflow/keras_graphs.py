@@ -9,7 +9,7 @@ import keras
 import tensorflow as tf
 
 from unigrad.errors import Defeated
-from unigrad_tensorflow import uses
+from unigrad_tensorflow import rules
 from unigrad_tensorflow.keras import private
 
 MAX_UNROLLED = 128  # Tracing takes time in proportion.
@@ -68,7 +68,7 @@ def _conv(native: Any) -> Any:
         kernel = tf.identity(kernel)
         parts = zip(tf.split(images, groups, -1), tf.split(kernel, groups, -1), strict=True)
         output = tf.concat([native(*part, *options) for part in parts], -1)
-        uses.declare(kernel, uses.convolution(images, output, kernel.shape[:-2], stride, dilation, groups))
+        rules.declare(kernel, rules.convolution(images, output, kernel.shape[:-2], stride, dilation, groups))
         return output
 
     return conv

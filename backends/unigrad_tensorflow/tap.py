@@ -9,8 +9,8 @@ import tensorflow as tf
 from unigrad.contract.backend import Array, Arrays, Gradients, OneSample, pull_mapped
 from unigrad.contract.taps import Tap
 from unigrad_tensorflow import graphs
-from unigrad_tensorflow.rules import gradient
-from unigrad_tensorflow.uses import Finder, Use, direct
+from unigrad_tensorflow.repairs import gradient
+from unigrad_tensorflow.rules import Finder, Use, direct
 
 
 def tap(
