@@ -15,6 +15,7 @@ _CALLS_BEFORE_XLA = 2  # A step that is called once or twice would never earn ba
 # XLA draws other numbers, drops checks, and a trial run must have no effects.
 _NOT_FOR_XLA = re.compile(
     f"{graphs.WRITES.pattern}|{graphs.PYTHON.pattern}|.*(Random|Normal|Multinomial|Rng|Print).*|Assert|CheckNumerics.*"
+    "|MaxPool.*GradGrad.*"  # It finds these maxima in 16 bits, which one batch may not show.
 )
 # An index out of range is an error in these, but XLA clamps it.
 _LOOKUPS = ("GatherV2", "ResourceGather", "SparseSoftmaxCrossEntropyWithLogits", "GatherNd", "ResourceGatherNd")

@@ -286,3 +286,11 @@ def test_direct_calls_leave_no_graphs_or_tensors_behind():
 
     held_after(3)
     assert held_after(1) == held_after(3)
+
+
+def test_a_step_tells_close_maxima_apart_in_a_second_derivative(monkeypatch):
+    monkeypatch.setattr(contest, "is_faster", lambda *_: True)
+    step = ug.prepare(ug.jvp, lambda x: tf.nn.max_pool2d(x, 2, 2, "VALID"))
+    tangent = tf.reshape([10.0, 20, 30, 40], (1, 2, 2, 1))
+    for first in (4.0, 4.0, 4.0, 4.0, 1.0001):  # XLA agrees while the maximum is clear.
+        assert step(tf.reshape([first, 1, 1, 1], (1, 2, 2, 1)), tangent).numpy().item() == 10
