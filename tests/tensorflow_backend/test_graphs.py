@@ -292,5 +292,5 @@ def test_a_step_tells_close_maxima_apart_in_a_second_derivative(monkeypatch):
     monkeypatch.setattr(contest, "is_faster", lambda *_: True)
     step = ug.prepare(ug.jvp, lambda x: tf.nn.max_pool2d(x, 2, 2, "VALID"))
     tangent = tf.reshape([10.0, 20, 30, 40], (1, 2, 2, 1))
-    for first in (4.0, 4.0, 4.0, 4.0, 1.0001):  # XLA agrees while the maximum is clear.
-        assert step(tf.reshape([first, 1, 1, 1], (1, 2, 2, 1)), tangent).numpy().item() == 10
+    for last in (4.0, 4.0, 4.0, 4.0, 1.0001):  # XLA agrees while the maximum is clear.
+        assert step(tf.reshape([1, 1, 1, last], (1, 2, 2, 1)), tangent).numpy().item() == 40
