@@ -1,6 +1,5 @@
 """A forward pass on PyTorch, seen from inside."""
 
-import inspect
 from collections.abc import Hashable, Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -17,10 +16,10 @@ from unigrad_torch import private
 from unigrad_torch.autograd import Substitution
 from unigrad_torch.describe import describe
 
-_LEAVING = {"item": ".item()", "tolist": ".tolist()", "float": "float()", "numpy": "NumPy", "array": "NumPy"}
+_LEAVING = {"item": ".item()", "tolist": ".tolist()", "numpy": "NumPy", "__array__": "NumPy"}
+_LEAVING |= {"__float__": "float()", "__int__": "int()"}
 _COPIES = {"data": ".data", "tensor": "torch.tensor()"}
 _CASTS = ("long", "int", "short", "byte", "to", "type")
-_APPLY = torch.autograd.Function.apply.__func__.__code__
 
 
 class TorchInspector(Inspector):
@@ -55,8 +54,8 @@ class _Follower(TorchFunctionMode):
         inputs = _tensors((args, kwargs))
         if name == "set_grad_enabled" and not args[0]:
             flow.pauses("no_grad")
-        elif name in _LEAVING and full_name != "float":
-            flow.cuts_by(_LEAVING[name], inputs, leaves=True)
+        elif full_name in _LEAVING:
+            flow.cuts_by(_LEAVING[full_name], inputs, leaves=True)
         result = func(*args, **(kwargs or {}))
         outputs = inputs[:1] if name == "setitem" else _tensors(result)
         if not outputs or name.endswith("_like") or name.startswith("new_"):
@@ -72,18 +71,13 @@ class _Follower(TorchFunctionMode):
 
 
 def _paused_by() -> str:
-    if torch.is_grad_enabled() or _in_custom_function():
+    if torch.is_grad_enabled():
         return ""
-    return "inference_mode" if torch.is_inference_mode_enabled() else "no_grad"
+    if torch.is_inference_mode_enabled():
+        return "inference_mode"
+    # A custom function's forward method cuts nothing. Unlike `no_grad`, it turns forward mode off too.
+    return "no_grad" if private.forward_mode_enabled() else ""
 
 
 def _tensors(nest: Any) -> Arrays:
     return [leaf for leaf in optree.tree_leaves(nest) if isinstance(leaf, torch.Tensor)]
-
-
-def _in_custom_function() -> bool:
-    """Its forward method runs without recording, and cuts nothing."""
-    frame = inspect.currentframe()
-    while frame and frame.f_code is not _APPLY:
-        frame = frame.f_back
-    return frame is not None

@@ -11,6 +11,7 @@ from torch._C import _functorch
 BatchNorm = torch.nn.modules.batchnorm._BatchNorm  # The base of every batch normalisation.
 transforms_active = torch._C._are_functorch_transforms_active
 below_autograd = torch._C._AutoDispatchBelowAutograd  # Records nothing, yet kernels still see gradient mode on.
+forward_mode_enabled = torch._C._is_fwd_grad_enabled
 next_node_number = torch.autograd._get_sequence_nr
 
 
@@ -37,6 +38,11 @@ def has_backward_hooks(holder: Any) -> bool:
 
 def forward_hooks(module: Any) -> list[Any]:
     return [*module._forward_pre_hooks.values(), *module._forward_hooks.values()]
+
+
+def is_context_decorator(function: Any) -> bool:
+    """Whether it is the wrapper that `@torch.no_grad()` and its like make."""
+    return "ctx_factory" in function.__code__.co_freevars
 
 
 def version(tensor: Any) -> int:

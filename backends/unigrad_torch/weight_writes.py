@@ -59,5 +59,5 @@ def _evades_autograd(names: set[str]) -> bool:
 def _names(function: Any) -> set[str]:
     if not inspect.isfunction(function) or str(function.__module__).startswith("torch.nn."):
         return set()
-    decorator = {"no_grad"} if function.__code__.co_name == "decorate_context" else set()
+    decorator = {"no_grad"} if private.is_context_decorator(function) else set()
     return decorator.union(getattr(inspect.unwrap(function), "__code__", function.__code__).co_names)

@@ -104,3 +104,9 @@ def test_keras_on_another_backend(engine):
     environment = os.environ | {"KERAS_BACKEND": engine}
     result = subprocess.run([sys.executable, "-c", KERAS_ELSEWHERE], env=environment, capture_output=True, text=True)
     assert result.returncode == 0, result.stderr[-2000:]
+
+
+@pytest.mark.parametrize("number", [int, float])
+def test_a_python_number_is_named_as_a_cut_on_torch(number):
+    report = ug.explain(lambda x: x * number(x.sum()), X, backend="torch")
+    assert f"{number.__name__}()" in str(report)
