@@ -5,6 +5,7 @@ import pytest
 
 import unigrad as ug
 from tests.benchmarks.workload import native
+from unigrad import registry
 
 X = np.array([[1.0], [2.0]], np.float32)
 
@@ -111,3 +112,14 @@ def test_a_torch_step_that_meets_autocast_keeps_its_mode_and_its_promises(own_mo
     with torch.autocast("cpu"):
         assert step(x)["weight"].item() == pytest.approx(4, rel=1e-3)  # The outputs are -1 and 1.
     assert (model.running_mean.item(), model.training) == (0, own_mode)
+
+
+def test_a_compiler_that_traces_again_in_a_later_call_finds_the_model_guarded(monkeypatch):
+    import torch
+
+    monkeypatch.setattr(type(registry.get("torch")), "compile", staticmethod(lambda fn, arrays, variables: fn))
+    model = torch.nn.BatchNorm1d(1).eval()
+    step = ug.prepare(ug.param_grad, model, training=True, loss=torch.square)
+    for _ in range(3):
+        assert step(torch.tensor(X))["weight"].item() == pytest.approx(4, rel=1e-3)
+        assert (model.running_mean.item(), model.training) == (0, False)
