@@ -28,3 +28,15 @@ def test_norms_before_a_mean(backend, length, width, route):
     expected = np.linalg.norm(x.mean(1), axis=1) * np.linalg.norm(np.cos(x.mean(1) @ w), axis=1)
     for _ in range(4):  # TensorFlow takes up XLA on the third call.
         np.testing.assert_allclose(step(array(x)), expected, rtol=1e-4)
+
+
+def test_a_jax_step_without_taps_whose_model_has_that_product():
+    jnp, random = ug.load("jax").numpy, np.random.default_rng(0)
+    g, w = (random.normal(size=shape).astype(np.float32) for shape in [(32, 256), (32, 32, 32)])
+
+    def forward(scale, g, w):
+        spread = jnp.broadcast_to(g[:, None], (32, 32, 256))
+        return scale * jnp.sum((spread @ spread.mT) * w, axis=(1, 2))
+
+    found = ug.prepare(ug.input_grad, forward, wrt=0)((np.ones(32, np.float32), g, w * w))
+    np.testing.assert_allclose(found, (g * g).sum(1) * (w * w).sum((1, 2)), rtol=1e-4)
