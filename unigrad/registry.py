@@ -86,18 +86,18 @@ def owner(value: Any) -> str | None:
     return guest.active_backend() if guest else _owner_of_type(value.__class__)
 
 
-@functools.cache
-def guest_packages() -> list[str]:
-    return [package for plugin in plugins().values() for package in plugin.guests]
+def imported_guests() -> list[ModuleType]:
+    guests = (guest for plugin in plugins().values() for guest in plugin.guests)
+    return [adapter for guest in guests if sys.modules.get(guest) and (adapter := _guest_of_packages((guest,)))]
 
 
 def guest_of(value: Any) -> ModuleType | None:
-    return guest_of_packages(_packages(value.__class__))
+    return _guest_of_packages(_packages(value.__class__))
 
 
 def guest_of_function(function: object) -> ModuleType | None:
     package = (getattr(function, "__module__", None) or "").partition(".")[0]
-    return guest_of(function) or guest_of_packages((package,))
+    return guest_of(function) or _guest_of_packages((package,))
 
 
 @functools.lru_cache(maxsize=512)
@@ -112,7 +112,7 @@ def _owner_of_type(kind: type) -> str | None:
 
 
 @functools.lru_cache(maxsize=512)
-def guest_of_packages(packages: tuple[str, ...]) -> ModuleType | None:
+def _guest_of_packages(packages: tuple[str, ...]) -> ModuleType | None:
     for plugin in plugins().values():
         for package, adapter in plugin.guests.items():
             if package in packages:

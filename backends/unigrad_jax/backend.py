@@ -1,6 +1,5 @@
 """unigrad's contract, on JAX."""
 
-import functools
 import sys
 from collections.abc import Callable, Hashable, Sequence
 from contextlib import AbstractContextManager
@@ -42,7 +41,7 @@ class JaxBackend(Backend):
         return isinstance(value, jax.Array)
 
     def dtype(self, array: Array) -> str:
-        return _dtype_name(array.dtype)
+        return kernels.dtype_name(array.dtype)
 
     def device(self, array: Array) -> Hashable:
         """`None` where JAX is free to choose: under a transform, and for an array that was never placed."""
@@ -164,8 +163,3 @@ class JaxBackend(Backend):
     outer_product = staticmethod(kernels.outer_product)
     scatter_rows = staticmethod(kernels.scatter_rows)
     patches = staticmethod(kernels.patches)
-
-
-@functools.cache  # NumPy works a dtype's name out in Python each time.
-def _dtype_name(dtype: Any) -> str:
-    return dtype.name

@@ -1,7 +1,7 @@
 """The array operations of the factored path that the array API lacks, or does slowly."""
 
 import math
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import jax
@@ -16,9 +16,14 @@ from unigrad_jax import fusions, private
 from unigrad_jax.sharding import gathering
 
 
+@cache  # NumPy works a dtype's name out in Python each time.
+def dtype_name(dtype: Any) -> str:
+    return dtype.name
+
+
 def _fills_on_host(shape: tuple[int, ...], *operands: Array) -> bool:
     """Whether NumPy is to write this result, which spares it most of the page faults that XLA's memory takes."""
-    if not host.is_huge(shape, operands[0].dtype.name) or private.is_transformed():
+    if not host.is_huge(shape, dtype_name(operands[0].dtype)) or private.is_transformed():
         return False
     devices = set().union(*(operand.devices() for operand in operands))
     return len(devices) == 1 and devices.pop().platform == "cpu"

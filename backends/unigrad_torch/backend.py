@@ -15,12 +15,9 @@ from unigrad.contract.taps import Tap
 from unigrad_torch import compiling, kernels, private
 from unigrad_torch.autograd import FuncPullback, GraphPullback
 from unigrad_torch.modules import TorchModule
-from unigrad_torch.namespace import to_numpy, xp
+from unigrad_torch.namespace import DTYPE_NAMES, DTYPES, to_numpy, xp
 from unigrad_torch.tap import tap
 from unigrad_torch.vectorise import Vectorised
-
-_DTYPES = {str(value).removeprefix("torch."): value for value in vars(torch).values() if isinstance(value, torch.dtype)}
-_NAMES = {dtype: name for name, dtype in _DTYPES.items()}
 
 
 class TorchBackend(Backend):
@@ -45,18 +42,18 @@ class TorchBackend(Backend):
         return isinstance(value, torch.Tensor)
 
     def dtype(self, array: Any) -> str:
-        return _NAMES[array.dtype]
+        return DTYPE_NAMES[array.dtype]
 
     def device(self, array: Any) -> Hashable:
         return array.device
 
     def cast(self, array: Any, dtype: str) -> Any:
-        return array if array.dtype is _DTYPES[dtype] else array.to(_DTYPES[dtype])
+        return array if array.dtype is DTYPES[dtype] else array.to(DTYPES[dtype])
 
     def from_numpy(self, array: np.ndarray, dtype: str, like: Any) -> Any:
         if not array.flags.writeable or not array.flags.aligned or any(stride < 0 for stride in array.strides):
             array = array.copy()
-        return torch.from_numpy(array).to(torch.get_default_device() if like is None else like.device, _DTYPES[dtype])
+        return torch.from_numpy(array).to(torch.get_default_device() if like is None else like.device, DTYPES[dtype])
 
     def detach(self, array: Any) -> Any:
         return array.clone() if array.is_inference() else array.detach() if array.requires_grad else array

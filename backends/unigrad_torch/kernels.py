@@ -8,6 +8,7 @@ import torch
 from unigrad import host
 from unigrad.contract.taps import Convolution, Window
 from unigrad_torch.compiling import is_concrete
+from unigrad_torch.namespace import DTYPE_NAMES
 
 _PATCH_BYTES = 1 << 22
 
@@ -15,7 +16,7 @@ _PATCH_BYTES = 1 << 22
 def _huge(shape: tuple[int, ...], *operands: Any) -> Any:
     """Memory for a huge result that nothing records, or `None`."""
     like = operands[0]
-    dtype = str(like.dtype).removeprefix("torch.")
+    dtype = DTYPE_NAMES[like.dtype]
     if not (host.is_huge(shape, dtype) and like.is_cpu):
         return None
     if not is_concrete(like) or any(operand.requires_grad for operand in operands):

@@ -11,9 +11,9 @@ from torch import nn
 from unigrad import errors
 from unigrad.contract.module import Module, Run, Running, Slot
 from unigrad_torch import compiling, private, weight_writes
+from unigrad_torch.namespace import DTYPE_NAMES
 
 _PARALLEL = (nn.DataParallel, nn.parallel.DistributedDataParallel)
-_LAZY = (nn.parameter.UninitializedParameter, nn.parameter.UninitializedBuffer)
 
 
 def _unwrapped(module: Any) -> Any:
@@ -34,8 +34,8 @@ class TorchModule(Module):
         self._layers.append((path[:-1], module))
         for holder, is_buffer in ((private.own_parameters(module), False), (private.own_buffers(module), True)):
             for key, tensor in holder.items():
-                if isinstance(tensor, _LAZY):
-                    self.unbuilt, self.unbuilt_dtype = True, str(tensor.dtype).removeprefix("torch.")
+                if nn.parameter.is_lazy(tensor):
+                    self.unbuilt, self.unbuilt_dtype = True, DTYPE_NAMES[tensor.dtype]
                 elif tensor is not None:
                     fixed = is_buffer or not (tensor.is_floating_point() or tensor.is_complex())
                     # A tensor that stands in for a parameter under `vmap` does not show that it needs a gradient.

@@ -7,6 +7,9 @@ import numpy as np
 import torch
 from array_api_compat import torch as compat
 
+DTYPES = {str(value).removeprefix("torch."): value for value in vars(torch).values() if isinstance(value, torch.dtype)}
+DTYPE_NAMES = {dtype: name for name, dtype in DTYPES.items()}
+
 
 def to_numpy(array: Any) -> np.ndarray:
     return (array.float() if array.dtype is torch.bfloat16 else array).numpy(force=True)

@@ -1,7 +1,6 @@
 """Masks that a model library hides on an input array, as Keras does. A copy, a slice or a trace would lose them."""
 
-import sys
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from unigrad import registry
@@ -24,9 +23,6 @@ def attach(backend: Backend, leaves: Sequence[Any], masks: Mapping[int, Array]) 
             library.set_mask(leaves[position], mask)
 
 
-def _libraries(backend: Backend) -> Iterator[Any]:
-    for package in registry.guest_packages():
-        if sys.modules.get(package):
-            library = registry.guest_of_packages((package,))
-            if library and hasattr(library, "get_mask") and library.active_backend() == backend.name:
-                yield library
+def _libraries(backend: Backend) -> list[Any]:
+    guests = registry.imported_guests()
+    return [guest for guest in guests if hasattr(guest, "get_mask") and guest.active_backend() == backend.name]

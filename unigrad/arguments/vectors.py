@@ -29,14 +29,14 @@ def match_nest(data: Data, argument: str, vector: Any, like: Any) -> Gradients:
 def match_wanted(data: Data, models: Models, argument: str, vector: Any, wanted: Wanted, like: Arrays) -> Gradients:
     """For inputs a nest like their gradient; for parameters a mapping by name, a flat vector or a JAX nest."""
     if not wanted.slots:
-        if isinstance(vector, Mapping) and vector and vector.keys() <= models.positions.keys():
-            inputs = wanted.nest(like)
-            if not (isinstance(inputs, Mapping) and vector.keys() <= inputs.keys()):
-                raise ArgumentError(
-                    f"Without params, {argument} belongs to the inputs, but it has the parameters' names. "
-                    "Pass params='*', or those that it is for."
-                )
-        matched = match_nest(data, argument, vector, wanted.nest(like))
+        inputs = wanted.nest(like)
+        keys = vector.keys() if isinstance(vector, Mapping) else None
+        if keys and keys <= models.positions.keys() and not (isinstance(inputs, Mapping) and keys <= inputs.keys()):
+            raise ArgumentError(
+                f"Without params, {argument} belongs to the inputs, but it has the parameters' names. "
+                "Pass params='*', or those that it is for."
+            )
+        matched = match_nest(data, argument, vector, inputs)
         by_place = dict(zip((place for place in wanted.places if place is not None), matched, strict=True))
         return [by_place[place] for place in range(len(like))]
     names = [models.slots[i].name for i in wanted.slots]

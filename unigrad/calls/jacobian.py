@@ -59,9 +59,7 @@ def jacobian(
         results = []
         for row, shape in zip(blocks, shapes, strict=True):
             full = [
-                arrays.zeros(backend, lead + shape + own, x)
-                if block is None
-                else arrays.reshaped(backend, block, lead + shape + own)
+                arrays.zeros(backend, lead + shape + own, x) if block is None else block
                 for block, own, x in zip(row, own_shapes, call.point.take(wanted), strict=True)
             ]
             full = call.deliver(call.filled(wanted, full))
@@ -109,14 +107,15 @@ def _for_parameters(call: Call, wanted: Wanted, mode: str, chunk_size: int | Non
     samples = Samples(call, wanted, "loop" if mode == "forward" else "auto", chunk_size, frugal=False, jacobian=mode)
     matrices, xp = whole_gradients(samples), call.backend.xp
     sizes = list(map(math.prod, samples.shapes))
-    if len(sizes) == 1:
-        return Blocks([matrices], samples.shapes, samples.seen), samples.method
-    stacked = [None if rows is None else xp.reshape(rows, (samples.size, sum(sizes), -1)) for rows in matrices]
-    blocks = [
-        [None if rows is None else rows[:, sum(sizes[:j]) : sum(sizes[: j + 1])] for rows in stacked]
-        for j in range(len(sizes))
-    ]
-    return Blocks(blocks, samples.shapes, samples.seen), samples.method
+    blocks = [matrices]
+    if len(sizes) != 1:
+        stacked = [None if rows is None else xp.reshape(rows, (samples.size, sum(sizes), -1)) for rows in matrices]
+        blocks = [
+            [None if rows is None else rows[:, sum(sizes[:j]) : sum(sizes[: j + 1])] for rows in stacked]
+            for j in range(len(sizes))
+        ]
+    flat = Blocks(blocks, samples.shapes, samples.seen)
+    return _unflattened(call, flat, (samples.size,), map(call.backend.shape, samples.variables)), samples.method
 
 
 def _for_inputs(call: Call, batch: Batch, wanted: Wanted, mode: str, chunk_size: int | None) -> Blocks:

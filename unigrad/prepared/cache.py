@@ -22,7 +22,7 @@ CACHE_SIZE = 32
 class Trail:
     """What one prepared call did, for `replay.py`."""
 
-    call: Any = None
+    call: Any = None  # Set at its end, if it is still plain.
     plain: bool = True  # Nothing was converted, run directly or written to the model.
     runs: list[tuple[Stage, Arrays, Arrays]] = field(default_factory=list)  # With arguments and outputs.
     checks: list[tuple[Callable[[Backend, Array], None], Array]] = field(default_factory=list)

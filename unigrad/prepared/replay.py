@@ -72,7 +72,7 @@ class Replay:
     @staticmethod
     def of(trail: Trail, given: Arrays, result: Any) -> Replay | None:
         call = trail.call
-        if not call or len(trail.runs) != 1 or not trail.plain or not all(map(call.backend.is_array, given)):
+        if not call or len(trail.runs) != 1 or not all(map(call.backend.is_array, given)):
             return None
         try:
             return Replay(call, trail, given, result)

@@ -50,7 +50,7 @@ _CUTS = [
 _INDICES = {
     "Embedding": 0,
     "where": 0,
-    **dict.fromkeys(["take", "pick", "gather_nd", "scatter_nd", "softmax_cross_entropy"], 1),
+    **dict.fromkeys(["take", "pick", "gather_nd", "softmax_cross_entropy"], 1),
     **dict.fromkeys(["reshape_like", "broadcast_like", "slice_like"], 1),
     **dict.fromkeys(["SequenceMask", "SequenceReverse", "SequenceLast"], 1),
 }
