@@ -5,7 +5,7 @@ import inspect
 from collections.abc import Callable, Iterable
 from typing import Any, ParamSpec, TypedDict
 
-from unigrad import registry
+from unigrad import cleanup, registry
 from unigrad.errors import ArgumentTypeError
 
 P = ParamSpec("P")
@@ -25,11 +25,12 @@ class Options(TypedDict, total=False):
 
 def public(op: Callable[P, Any]) -> Callable[P, Any]:
     keywords = frozenset({*inspect.signature(op).parameters, *Options.__annotations__} - {"options"})
+    protected = cleanup.protected(op)
 
     @functools.wraps(op)
     def call(*args: P.args, **kwargs: P.kwargs) -> Any:
         check_keywords(op.__name__, kwargs, keywords)
-        return shielded(op)(*args, **kwargs)
+        return shielded(protected)(*args, **kwargs)
 
     KEYWORDS[call] = keywords
     return call

@@ -1,0 +1,120 @@
+"""Undoes what a call changes for its own duration, wherever the call is interrupted.
+
+`try` and `finally` cannot promise that: Ctrl-C may arrive between a change and its `try`, or halfway through the
+`finally`. Here the undoing is noted on the thread's one list before the change is made, and stays there until it has
+run. What a block fails to undo is thus undone by the block around it.
+"""
+
+import functools
+import os
+import threading
+from collections import defaultdict
+from collections.abc import Callable
+from typing import Any, ParamSpec, TypeVar
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+_pending: defaultdict[int, list[Callable[[], object]]] = defaultdict(list)  # By thread.
+
+
+def later(undo: Callable[..., object], /, *args: Any, **kwargs: Any) -> None:
+    """Call this before a change. `undo` must do no harm if the change was never made, or if it runs twice."""
+    _pending[threading.get_ident()].append(functools.partial(undo, *args, **kwargs))
+
+
+def patch(owner: Any, name: str, value: Any) -> None:
+    """Set an attribute of a module, a class or a plain object until the block ends."""
+    own = vars(owner)
+    if name in own:
+        later(setattr, owner, name, own[name])
+    else:
+        later(lambda: name in own and delattr(owner, name))
+    setattr(owner, name, value)
+
+
+class Block:
+    """A `with` block that ends by undoing, latest first, all that was noted since it began."""
+
+    def __enter__(self) -> None:
+        self._pending = _pending[threading.get_ident()]
+        self._depth = len(self._pending)
+        self._pending.append(self)
+
+    def __exit__(self, *error: object) -> None:
+        # An interrupted generator gets here when it is collected, long after an outer block did its work.
+        if self._pending[self._depth : self._depth + 1] == [self]:
+            _unwind(self._pending, self._depth)
+
+    def __call__(self) -> None:
+        """On the list, a block only marks where it began."""
+
+
+def protected(function: Callable[P, T]) -> Callable[P, T]:
+    """The function as an outermost block, which also survives an interrupt as it ends."""
+
+    @functools.wraps(function)
+    def call(*args: P.args, **kwargs: P.kwargs) -> T:
+        pending = _pending[threading.get_ident()]
+        depth = len(pending)
+        try:
+            result = function(*args, **kwargs)
+            _unwind(pending, depth)
+        except BaseException:
+            _unwind(pending, depth)
+            raise
+        return result
+
+    return call
+
+
+def _unwind(pending: list[Callable[[], object]], depth: int) -> None:
+    while len(pending) > depth:
+        try:
+            pending[-1]()
+        except BaseException:
+            try:
+                pending.pop()()  # One more try: it may have been interrupted.
+            finally:
+                _unwind(pending, depth)
+            raise
+        pending.pop()
+
+
+class Lock:
+    """Re-entrant, and free in a process that another thread forks."""
+
+    def __init__(self) -> None:
+        self._lock: Any = threading.RLock()
+        _after_fork(self._renew)
+
+    def hold(self) -> None:
+        """Until the block ends."""
+        if not self._lock._is_owned():
+            later(self._release)
+            self._lock.acquire()
+
+    def _release(self) -> None:
+        if self._lock._is_owned():
+            self._lock.release()
+
+    def _renew(self) -> None:
+        if not self._lock._is_owned():
+            self._lock = threading.RLock()
+
+
+def _end_other_threads_calls() -> None:
+    """A forked process has none of the other threads, so their calls would stay half done for good."""
+    for thread in [thread for thread, pending in _pending.items() if pending and thread != threading.get_ident()]:
+        # In a thread of its own, which takes whatever was meant for the lost thread's own state.
+        heir = threading.Thread(target=_unwind, args=(_pending.pop(thread), 0))
+        heir.start()
+        heir.join()
+
+
+def _after_fork(hook: Callable[[], None]) -> None:
+    if hasattr(os, "register_at_fork"):
+        os.register_at_fork(after_in_child=hook)
+
+
+_after_fork(_end_other_threads_calls)
