@@ -1,0 +1,99 @@
+"""What a backend supplies to the fuzzer: blocks to build models from, and the native gradient."""
+
+import enum
+import importlib
+from collections.abc import Callable
+from typing import NamedTuple
+
+CLASSES = 3
+TOKENS = 7  # Token 0 is padding.
+
+
+class Trait(enum.Flag):
+    """What a block means for the calls that are defined on it, and for the refusals that the manual allows."""
+
+    NONE = 0
+    LOOPS = enum.auto()  # Cannot be vectorised, so a named method may refuse.
+    FIRST_ORDER = enum.auto()  # Has no second derivative, so `hvp` and forward mode may refuse.
+    SURROGATE = enum.auto()  # Its gradient is by design not its derivative, so there is no Hessian.
+    WRITES = enum.auto()  # Writes to its weights, so there is no Hessian in them.
+    BATCH_STATISTICS = enum.auto()  # Mixes the samples in training mode, so per-sample calls must refuse.
+    DROPOUT = enum.auto()  # Is random in training mode, where no two passes agree.
+
+
+class Block(NamedTuple):
+    """`build(width, **options)` gives a layer from `(h, ids)` to an array shaped like `h`: `(B, steps, width)`.
+
+    Where the framework's own derivative is missing or wrong, `build` also takes `twin`. The twin computes the
+    same function from plainer operators, and finite differences vouch for its gradient.
+    """
+
+    build: Callable
+    traits: Trait
+    choices: dict
+
+
+class Blocks(dict):
+    def add(self, traits=Trait.NONE, **choices):
+        """Registers a block, with the values that each of its options may take."""
+
+        def register(build):
+            self[build.__name__] = Block(build, traits, choices)
+            return build
+
+        return register
+
+
+class Framework:
+    blocks: Blocks
+    losses: dict  # Native loss objects, by the name of the formula in `losses.py` that each computes.
+    compilers = (False,)  # The values of `Case.compiled`: ways in which the model itself is compiled.
+
+    def __init__(self, device):
+        self.device = device
+
+    def build(self, case, dtype, twin):
+        """The model in inference mode, called as `model(x, ids)`."""
+        raise NotImplementedError
+
+    def variables(self, model):
+        """The parameters and the floating state, as two lists in a fixed order."""
+        raise NotImplementedError
+
+    def assign(self, variable, value):
+        raise NotImplementedError
+
+    def freeze(self, parameter):
+        raise NotImplementedError
+
+    def flags(self, model):
+        """All else that a call must leave alone, in a form that compares with `==`."""
+        raise NotImplementedError
+
+    def array(self, value):
+        raise NotImplementedError
+
+    def numpy(self, array):
+        """A copy of an array or a variable."""
+        raise NotImplementedError
+
+    def vjp(self, model, x, ids, training):
+        """The output, and a function from its cotangent to the gradients of `x` and then of each parameter.
+
+        Takes and gives NumPy arrays, with `None` for a gradient that the framework does not give.
+        """
+        raise NotImplementedError
+
+
+def load(backend, device="cpu"):
+    return importlib.import_module(f"tests.fuzz.{backend}_models").Native(device)
+
+
+def forward(case, tower, x, ids, concat):
+    """The model's output: that of its tower, or for pairs the difference between the tower's two outputs."""
+    if case.pairs == "twice":
+        return tower(x[:, 0], ids) - tower(x[:, 1], ids)
+    if case.pairs == "stacked":
+        both = tower(concat([x[:, 0], x[:, 1]]), concat([ids, ids]))
+        return both[: x.shape[0]] - both[x.shape[0] :]
+    return tower(x, ids)
