@@ -1,29 +1,38 @@
 """Reverse and forward mode, eagerly, so that a model may branch on values as it may under `jax.grad`."""
 
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from functools import partial
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.custom_derivatives import SymbolicZero
 from jax.extend.core import primitives
 
+from unigrad import cleanup
 from unigrad.contract.backend import Array, Arrays, Differentiable, Gradients, Pullback, Watch
 from unigrad.errors import Defeated
 from unigrad_jax import closures, jaxprs, private, sharding
 
 NO_REVERSE_LOOP = "Reverse-mode differentiation does not work for lax.while_loop"
 _STEPS = frozenset({primitives.round_p, primitives.sign_p, primitives.floor_p, primitives.ceil_p})
+PROBE = np.zeros((), np.float32)  # See `closures.probing`.
 
 
-def _call(fn: Differentiable, primals: Arrays, variables: Arrays, values: Arrays, watch: Watch) -> Any:
+def _call(
+    fn: Differentiable, primals: Arrays, variables: Arrays, values: Arrays, watch: Watch, on_bare: closures.OnBare
+) -> tuple[Arrays, Arrays]:
     if not variables:
         outputs, aux = fn(primals, values, watch)
         return list(outputs), list(aux)
-    with closures.substituting(variables, values) as substitution:
+
+    def substituted(substitution: closures.Substitution) -> tuple[Arrays, Arrays]:
         outputs, aux = fn(primals, values, watch)
         return substitution.operands(outputs), list(aux)
+
+    return closures.run(substituted, variables, values, on_bare)
 
 
 def _conjugate(array: Array) -> Array:
@@ -38,18 +47,24 @@ class JaxPullback(Pullback):
         self.outputs, self._pull, self.aux = self._record(fn)
 
     def _record(self, fn: Differentiable) -> Any:
-        def forward(primals: Arrays, values: Arrays, anchor: Array | None) -> Any:
-            return _call(fn, primals, self._variables, values, self._watcher.start(anchor))
+        def forward(primals: Arrays, values: Arrays, probe: Array | None, anchor: Array | None) -> Any:
+            return _call(fn, primals, self._variables, values, self._watcher.start(anchor), closures.probing(probe))
 
-        anchor = jnp.zeros(()) if self._watching else None
-        return jax.vjp(forward, self._primals, self._variables, anchor, has_aux=True)
+        probe, anchor = PROBE if self._variables else None, jnp.zeros(()) if self._watching else None
+        with cleanup.Block():
+            if self._watching and self._variables:  # Such a pass is recorded, so `closures.run` must not repeat it.
+                private.disable_jit()
+            return jax.vjp(forward, self._primals, self._variables, probe, anchor, has_aux=True)
 
     def reached(self, wanted: Sequence[bool]) -> list[bool]:
         linear, constant = private.linear_part(self._pull)
         live = [asked for asked, left_out in zip(wanted, constant, strict=True) if not left_out]
         count, needed = len(self._primals) + len(self._variables), jaxprs.needed_inputs(linear, live)
-        # Residuals may come first, and the anchor comes last.
-        return needed[len(needed) - count - self._watching :][:count]
+        # Residuals may come first, and the probe and the anchor come last.
+        needed = needed[len(needed) - count - bool(self._variables) - self._watching :]
+        if self._variables and needed[count]:
+            raise closures.ambiguous()
+        return needed[:count]
 
     def pull(self, cotangents: Gradients) -> Gradients:
         wanted = [
@@ -60,16 +75,19 @@ class JaxPullback(Pullback):
             _seed(cotangent, output) if asked else private.no_cotangent(output)
             for cotangent, output, asked in zip(cotangents, self.outputs, wanted, strict=True)
         ]
+        reached = self.reached(wanted)
         try:
-            primals, variables, _ = self._pull(seeds)
+            primals, variables, *_ = self._pull(seeds)
         except ValueError as error:
             if NO_REVERSE_LOOP not in str(error):
                 raise
             # Without jit, a `while_loop` on known values is a Python loop, which has a transpose.
-            with jax.disable_jit():
+            with cleanup.Block():
+                private.disable_jit()
                 self._pull = self._record(self._fn)[1]
-            primals, variables, _ = self._pull(seeds)
-        gradients = [g if hit else None for g, hit in zip(primals + variables, self.reached(wanted), strict=True)]
+            reached = self.reached(wanted)
+            primals, variables, *_ = self._pull(seeds)
+        gradients = [g if hit else None for g, hit in zip(primals + variables, reached, strict=True)]
         return [None if g is None else _conjugate(g) for g in gradients + self._watcher.collect()]
 
     def pull_many(self, cotangents: Gradients) -> Gradients:
@@ -162,11 +180,17 @@ def jvp(
     inputs = [*primals, *variables]
     moving = [position for position, tangent in enumerate(tangents) if tangent is not None]
     reached: list[bool] = []
+    met_bare = False
+
+    def note(array: Array) -> Array:
+        nonlocal met_bare
+        met_bare = True
+        return array
 
     def forward(*moved: Array) -> tuple[Arrays, Arrays]:
         stand_ins = dict(zip(moving, moved, strict=True))
         values = [stand_ins.get(position, array) for position, array in enumerate(inputs)]
-        outputs, aux = _call(fn, values[: len(primals)], variables, values[len(primals) :], lambda array: array)
+        outputs, aux = _call(fn, values[: len(primals)], variables, values[len(primals) :], lambda array: array, note)
         reached[:] = map(private.has_tangent, outputs)
         return outputs, aux
 
@@ -177,7 +201,9 @@ def jvp(
 
     run = jax.vmap(push, out_axes=(None, None, 0)) if many else push
     directions = [tangents[position] for position in moving]
-    if not private.is_transformed():
-        return run(*directions)
-    with _ForwardOnly().active():
-        return run(*directions)
+    with _ForwardOnly().active() if private.is_transformed() else nullcontext():
+        results = run(*directions)
+    if met_bare:  # Only a pullback shows whether a gradient gets there.
+        pullback = JaxPullback(fn, primals, variables)
+        pullback.reached([True] * len(pullback.outputs))
+    return results

@@ -117,7 +117,7 @@ class JaxBackend(Backend):
     # Autograd
 
     def scope(self, double: bool) -> AbstractContextManager[Any]:
-        return jax.enable_x64(True) if double else closures.new_call()
+        return jax.enable_x64(True) if double else closures.NewCall()
 
     def beside(self, like: Array) -> AbstractContextManager[Any]:
         return sharding.mesh_of(like)

@@ -9,8 +9,9 @@ from unigrad_jax import closures, fusions
 
 
 class Compiled:
-    """A closure that holds a variable either follows the model (weight decay) or keeps that one value (a target
-    network). A single trace cannot tell which, so the first change of such a variable brings a second trace.
+    """A closure that reads a bare array of the model as a constant either follows the model or keeps that one value.
+
+    A single trace cannot tell which, so the first change of such an array brings a second trace.
     """
 
     def __init__(self, fn: Stage) -> None:
@@ -30,12 +31,16 @@ class Compiled:
         step = fusions.Step()
 
         def prepared(arrays: Arrays, values: Arrays) -> Arrays:
-            variables = self._variables
-            with closures.holding(fusions.tracing, step), closures.substituting(variables, values) as substitution:
-                results = substitution.operands(self._fn(arrays, values))
-            self._doubtful = [
-                i for i in substitution.used if self._first_found.setdefault(i, variables[i]) is variables[i]
-            ]
+            variables, found = self._variables, set()
+
+            def follow(array: Array) -> Array:
+                places = [i for i, variable in enumerate(variables) if variable is array]
+                found.update(places)
+                return values[places[0]]
+
+            with closures.holding(fusions.tracing, step):
+                results = closures.run(lambda own: own.operands(self._fn(arrays, values)), variables, values, follow)
+            self._doubtful = [i for i in found if self._first_found.setdefault(i, variables[i]) is variables[i]]
             return results
 
         # On several devices JAX compiles again for each sharding, out of sight.

@@ -7,10 +7,10 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from unigrad import cleanup
 from unigrad.contract.backend import Arrays
 from unigrad.contract.inspector import Inspector
 from unigrad.diagnosis.flow import TO_INTEGER, Flow
-from unigrad.diagnosis.patching import patched
 from unigrad.porting.form import Layer
 from unigrad_jax import closures, private
 from unigrad_jax.describe import describe
@@ -34,7 +34,9 @@ class JaxInspector(Inspector):
     @contextmanager
     def following(self, flow: Flow) -> Iterator[None]:
         item = flow.leaving(".item()", lambda tracer, *args: tracer.aval.item.fun(tracer, *args))
-        with patched(jax.core.Tracer, "item", item), jax.disable_jit(), _Follower(flow).active():
+        with cleanup.Block(), _Follower(flow).active():
+            cleanup.patch(jax.core.Tracer, "item", item)
+            private.disable_jit()
             yield
 
     @contextmanager

@@ -1,15 +1,19 @@
 """Every use of an API that JAX does not promise to keep. Each has a test in tests/jax_backend/test_private.py."""
 
+import sys
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax._src import config, mesh
 from jax._src.core import ShardingTypeError as ShardingTypeError
+from jax._src.core import trace_ctx
 from jax._src.interpreters import batching
 from jax.extend import core, linear_util
 from jax.interpreters import ad
 
+from unigrad import cleanup
 from unigrad.contract.backend import Array
 
 with jax.core.eval_context(), core.take_current_trace() as _top:
@@ -17,12 +21,39 @@ with jax.core.eval_context(), core.take_current_trace() as _top:
 
 
 def current_trace() -> Any:
-    with core.take_current_trace() as trace:
-        return trace
+    return trace_ctx.trace
 
 
 def is_transformed() -> bool:
     return current_trace() is not _EVALUATION
+
+
+_MESHES = config if hasattr(config, "device_context") else mesh  # JAX 0.11 moved them.
+_SETTINGS = (config.enable_x64, config.disable_jit, _MESHES.abstract_mesh_context_manager, _MESHES.device_context)
+
+
+def keep_thread_state() -> None:
+    """Put the trace and the settings back as the block ends. JAX's `with` blocks lose them to an interrupt."""
+    cleanup.later(_restore, trace_ctx.trace, trace_ctx.axis_env, [setting.get_local() for setting in _SETTINGS])
+
+
+def _restore(trace: Any, axes: Any, values: Sequence[Any]) -> None:
+    trace_ctx.set_trace(trace)
+    trace_ctx.set_axis_env(axes)
+    for setting, value in zip(_SETTINGS, values, strict=True):
+        setting.set_local(value)
+
+
+def disable_jit() -> None:
+    """Until the block ends."""
+    cleanup.later(config.disable_jit.set_local, config.disable_jit.get_local())
+    config.disable_jit.set_local(True)
+
+
+def copy_in_own_trace(array: Array) -> Array:
+    """A copy that is valid wherever the array is, whatever trace is current."""
+    with core.set_current_trace(array._trace if isinstance(array, jax.core.Tracer) else _EVALUATION):
+        return jnp.array(array)
 
 
 class Interceptor(jax.core.Trace):
@@ -138,6 +169,9 @@ def outside_vmap(function: Callable[..., Any], trees: Sequence[Any], base: Any) 
     return jax.tree.map(lambda x: batching.BatchTracer(trace, x, 0) if isinstance(x, jax.Array) else x, result)
 
 
+# Where a Variable keeps its array. Every way to read one goes through it.
+NNX_VALUE, KERAS_VALUE = "_raw_value", "_value"
+
 # What NNX keeps on each object beside the user's attributes.
 NNX_BOOKKEEPING = ("_pytree__state", "_pytree__nodes")
 
@@ -147,6 +181,13 @@ def blank_nnx_copy(node: Any) -> Any:
     copy = object.__new__(type(node))
     vars(copy).update(vars(node), _pytree__state=type(node._pytree__state)())
     return copy
+
+
+def intercept_linen(interceptor: Callable[..., Any]) -> None:
+    """`linen.intercept_methods` until the block ends, whose own ending an interrupt can skip."""
+    stack = sys.modules["flax.linen.module"]._global_interceptor_stack._storage
+    cleanup.later(stack.__delitem__, slice(len(stack), None))
+    stack.append(interceptor)
 
 
 # The modules that define Equinox's wrappers (bound methods, `filter_vmap`), and the fields that hold the wrapped model.

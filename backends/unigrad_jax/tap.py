@@ -14,7 +14,7 @@ from jax.extend import core
 from unigrad.contract.backend import Array, Arrays, Gradients, OneSample, Watch
 from unigrad.contract.taps import Direct, Tap, View
 from unigrad_jax import closures, fusions, jaxprs, rules
-from unigrad_jax.autograd import JaxPullback
+from unigrad_jax.autograd import PROBE, JaxPullback
 
 
 class Site(NamedTuple):
@@ -108,13 +108,15 @@ class Program:
 def _trace(fn: OneSample, batch: Arrays, variables: Arrays) -> Any:
     traced = []
 
-    def one_sample(values: Arrays, sample: Arrays) -> Arrays:
-        with closures.substituting(variables, values) as substitution:
+    def one_sample(values: Arrays, probe: Array, sample: Arrays) -> Arrays:
+        def substituted(substitution: closures.Substitution) -> Arrays:
             objective, aux = fn(sample, values)
             return substitution.operands([objective, *aux])
 
+        return closures.run(substituted, variables, values, closures.probing(probe))
+
     # Only `vmap` knows the type of one sample of a sharded batch.
-    jax.vmap(lambda sample: traced.append(jax.make_jaxpr(one_sample)(variables, sample)))(batch)
+    jax.vmap(lambda sample: traced.append(jax.make_jaxpr(one_sample)(variables, PROBE, sample)))(batch)
     return traced[0]
 
 
@@ -124,19 +126,21 @@ def tap(
     if step := fusions.tracing.get():
         step.tapped = True
     variables, batch = list(variables), list(batch)
-    program = Program(_trace(fn, batch, variables), len(variables), use_rules)
-    sites, direct = program.sites, program.direct
+    program = Program(_trace(fn, batch, variables), len(variables) + 1, use_rules)
+    sites, direct, inputs = program.sites, program.direct, [*variables, PROBE]
 
     def one_sample(sample: Arrays) -> tuple[Gradients, Arrays, Array, Arrays]:
         def forward(primals: Arrays, _: Arrays, watch: Watch) -> tuple[Arrays, Arrays]:
             copies = dict(zip(direct, primals, strict=False))
-            values = [copies.get(position, variable) for position, variable in enumerate(variables)]
+            values = [copies.get(position, variable) for position, variable in enumerate(inputs)]
             (objective, *aux), others = program.run(values + sample, primals[len(direct) :])
             return [objective], others + aux
 
         zeros = [jnp.zeros(site.output.shape, site.output.dtype) for site in sites]
-        pullback = JaxPullback(forward, [variables[position] for position in direct] + zeros, [])
+        pullback = JaxPullback(forward, [inputs[position] for position in direct] + zeros, [])
         for position, reached in zip(direct, pullback.reached([True]), strict=False):
+            if reached and position == len(variables):
+                raise closures.ambiguous()
             if reached:
                 afford(position)
         (objective,) = pullback.outputs

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 from flax import nnx
 
+from unigrad import cleanup
 from unigrad_jax import jaxprs, private
 
 
@@ -77,3 +78,28 @@ def test_an_ambiguous_sharding_has_an_error_of_its_own():
     x = jax.device_put(np.ones(2, np.float32), jax.NamedSharding(mesh, jax.P("data")))
     with pytest.raises(private.ShardingTypeError):
         x @ x
+
+
+def test_the_trace_and_the_settings_are_put_back():
+    with cleanup.Block():
+        private.keep_thread_state()
+        private.Interceptor().active().__enter__()
+        jax.enable_x64(True).__enter__()
+        private.disable_jit()
+        assert private.is_transformed() and jax.config.jax_enable_x64 and jax.config.jax_disable_jit
+    assert not (private.is_transformed() or jax.config.jax_enable_x64 or jax.config.jax_disable_jit)
+
+
+def test_a_copy_belongs_to_the_trace_of_its_original():
+    def copied(x):
+        copies = []
+        jax.jit(lambda: copies.append(private.copy_in_own_trace(x)))()
+        assert copies[0] is not x
+        return copies[0]
+
+    assert copied(jnp.array(2.0)) == jax.jit(copied)(2.0) == 2
+
+
+def test_an_nnx_variable_keeps_its_array_in_a_known_slot():
+    array = jnp.ones(2)
+    assert vars(nnx.Variable)[private.NNX_VALUE].__get__(nnx.Param(array)) is array

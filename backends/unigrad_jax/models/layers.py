@@ -2,11 +2,9 @@
 
 import functools
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any
-
-import jax
 
 from unigrad import errors
 from unigrad.contract.module import Run
@@ -50,10 +48,9 @@ class Watcher:
 
     @contextmanager
     def active(self) -> Iterator[None]:
-        with ExitStack() as stack:
-            stack.enter_context(closures.holding(_watchers, (*_watchers.get(), self)))
+        with closures.holding(_watchers, (*_watchers.get(), self)):
             if self._run.on_layer:  # An activation cannot leave a jitted function, and a cached one runs no hook.
-                stack.enter_context(jax.disable_jit())
+                private.disable_jit()
             yield
 
 

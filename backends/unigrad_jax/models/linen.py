@@ -2,14 +2,15 @@
 
 import inspect
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 from typing import Any
 
-import jax
 from flax import linen
 
+from unigrad import cleanup
 from unigrad.contract.backend import Array, Arrays
 from unigrad.contract.module import Module, Run, Running
+from unigrad_jax import private
 from unigrad_jax.models.layers import Watcher
 
 # Linen has no mode, only these switches, each with its value in training.
@@ -59,9 +60,11 @@ class LinenLayers(Module):
             finally:
                 inside.pop()
 
-        # jit's cache knows nothing of the switches: it would serve a trace of the other mode, or keep this one.
-        uncached = nullcontext() if run.training is None else jax.disable_jit()
-        with watcher.active(), uncached, linen.intercept_methods(intercept):
+        with watcher.active():
+            # jit's cache knows nothing of the switches: it would serve a trace of the other mode, or keep this one.
+            if run.training is not None:
+                private.disable_jit()
+            private.intercept_linen(intercept)
             yield Running(self._function)
 
 
@@ -71,18 +74,17 @@ def _in_mode(context: Any, args: Any, kwargs: dict[str, Any], training: bool | N
     if training is None:
         yield args, kwargs
         return
-    layer, fields = context.module, {}
+    layer = context.module
     call = inspect.signature(context.orig_method).bind(*args, **kwargs)
-    for switch, in_training in _SWITCHES.items():
-        if isinstance(vars(layer).get(switch), bool):
-            fields[switch] = vars(layer)[switch]
-            vars(layer)[switch] = in_training == training
-        if switch in call.signature.parameters and (switch not in fields or call.arguments.get(switch) is not None):
-            call.arguments[switch] = in_training == training
-    try:
+    fields = {switch: vars(layer)[switch] for switch in _SWITCHES if isinstance(vars(layer).get(switch), bool)}
+    with cleanup.Block():
+        cleanup.later(vars(layer).update, fields)
+        for switch, in_training in _SWITCHES.items():
+            if switch in fields:
+                vars(layer)[switch] = in_training == training
+            if switch in call.signature.parameters and (switch not in fields or call.arguments.get(switch) is not None):
+                call.arguments[switch] = in_training == training
         yield call.args, call.kwargs
-    finally:
-        vars(layer).update(fields)
 
 
 def _mixes_samples(layer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:

@@ -91,6 +91,8 @@ class NnxModule(Module):
 
     @contextmanager
     def running(self, arrays: Arrays, run: Run) -> Iterator[Running]:
+        held = zip((slot.origin for slot in self.slots), arrays, strict=True)
+        closures.own({id(origin): array for origin, array in held if isinstance(origin, nnx.Variable)})
         given = [closures.distinct(array) for array in arrays]
         keys = [
             i for i, slot in enumerate(self.slots) if run.sample is not None and isinstance(slot.origin, nnx.RngKey)

@@ -222,14 +222,36 @@ def weight_decay_through_a_closure(t: Trial, op: str) -> None:
         "per_sample_grad": {"w": rows + 2 * w},
         "per_sample_norm": np.linalg.norm(rows + 2 * w, axis=1),
     }
-    s.expect(answers[op], getattr(ug, op), loss=with_weight_decay(s))
+    if t.kit.flavour in t.kit.immutable:  # Its arrays have no identity, so the closure could mean a constant.
+        s.refuses(ValueError, "stop_gradient Functional", getattr(ug, op), loss=with_weight_decay(s))
+    else:
+        s.expect(answers[op], getattr(ug, op), loss=with_weight_decay(s))
+
+
+@scenario("promise", each=("param_grad", "per_sample_grad", "hvp"), flavours=every, prepared=True)
+def closure_without_a_gradient(t: Trial, op: str) -> None:
+    """The gradient is stopped after the weight's use, as at the output of a target network."""
+    s, m = t.build(SCALED), t.ops
+    x, w = s.oracle.inputs[0], s.oracle.weights
+
+    def loss(output: Any) -> Any:
+        return m.sum(m.sum(m.mul(output * output, m.stop_gradient(m.sin(t.kit.weight(s.model, "w"))))))
+
+    rows = 2 * x * x * np.sin(w)
+    if op == "hvp":
+        s.expect({"w": rows.sum(0)}, ug.hvp, loss=loss, params="*", vector=t.array([1, 1]))
+    else:
+        s.expect({"w": (rows.sum(0) if op == "param_grad" else rows) * w}, getattr(ug, op), loss=loss)
 
 
 @scenario("promise", prepared=True)
 def weight_read_from_a_list(t: Trial) -> None:
     weights = [t.array([3])]
     model = ug.Functional(lambda p, x: p[0] * x + weights[0] * weights[0], weights)
-    t.expect({"0": np.array([8])}, ug.param_grad, model, t.array([2]))
+    if t.kit.immutable:
+        t.refuses(ValueError, "stop_gradient Functional", ug.param_grad, model, t.array([2]))
+    else:
+        t.expect({"0": np.array([8])}, ug.param_grad, model, t.array([2]))
 
 
 @scenario("promise", flavours=lambda kit: kit.flavours[:1] if "complex64" in kit.dtypes else (), prepared=True)
