@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import partial
 from types import SimpleNamespace
 from typing import Any, ClassVar
@@ -207,6 +208,18 @@ class TorchKit(Kit):
     @property
     def place(self) -> Any:
         return torch.device("cpu" if self.device == "cpu:0" else self.device.replace("gpu", "cuda"))
+
+    @contextmanager
+    def precision(self, dtype: str) -> Iterator[None]:
+        kernels = (torch.backends.cuda.matmul, torch.backends.cudnn.conv, torch.backends.cudnn.rnn)
+        before = [kind.fp32_precision for kind in kernels]
+        try:
+            for kind in kernels:
+                kind.fp32_precision = "ieee"
+            yield
+        finally:
+            for kind, setting in zip(kernels, before, strict=True):
+                kind.fp32_precision = setting
 
     def array(self, values: np.ndarray, dtype: str | None = None) -> Any:
         return torch.tensor(values.copy(), dtype=dtype and getattr(torch, dtype), device=self.place)

@@ -104,5 +104,5 @@ class Kit(ABC):
         return None
 
     def precision(self, dtype: str) -> AbstractContextManager[Any]:
-        """A context in which the framework has arrays of this dtype."""
+        """A context in which the framework has arrays of this dtype, and multiplies them in full, without TF32."""
         return nullcontext()

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import itertools
-from contextlib import AbstractContextManager, nullcontext, suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext, suppress
 from functools import partial
 from typing import Any, ClassVar
 
@@ -74,8 +75,16 @@ class JaxKit(Kit):
         with suppress(RuntimeError):
             jax.config.update("jax_num_cpu_devices", max(2, jax.config.jax_num_cpu_devices))
 
-    def precision(self, dtype: str) -> AbstractContextManager[Any]:
-        return jax.enable_x64(True) if dtype == "float64" else nullcontext()
+    @contextmanager
+    def precision(self, dtype: str) -> Iterator[None]:
+        # Not `default_matmul_precision`, which would miss the threads that a check starts.
+        before = jax.config.jax_default_matmul_precision
+        jax.config.update("jax_default_matmul_precision", "highest")
+        try:
+            with jax.enable_x64(True) if dtype == "float64" else nullcontext():
+                yield
+        finally:
+            jax.config.update("jax_default_matmul_precision", before)
 
     def array(self, values: np.ndarray, dtype: str | None = None) -> Any:
         return jax.device_put(values.astype(jnp.dtype(dtype or "int32")), _named_devices()[self.device])

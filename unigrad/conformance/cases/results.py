@@ -119,7 +119,7 @@ _NAMESPACE: dict[str, Callable[[Any, Any], Any]] = {
     "ones_like_zeros_like": lambda xp, x: xp.ones_like(x) + xp.zeros_like(x),
     "reshape": lambda xp, x: xp.reshape(x, (2, -1)),
     "stack": lambda xp, x: xp.stack([x, 2 * x], axis=1),
-    "take": lambda xp, x: xp.take(x, xp.asarray([3, 0, 3], dtype=xp.int32), axis=1),
+    "take": lambda xp, x: xp.take(x, xp.astype(2 * xp.abs(x[0, :3]), xp.int32), axis=1),
     "where": lambda xp, x: xp.where(x > 0, x, x[:1] * 2),
 }
 
