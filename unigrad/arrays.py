@@ -1,6 +1,7 @@
 """Small array routines on top of a backend's primitives."""
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -34,6 +35,21 @@ def zeros(backend: Backend, shape: tuple[int, ...], like: Array) -> Array:
     return backend.xp.zeros(shape, dtype=like.dtype, device=backend.device(like))
 
 
+def arange(backend: Backend, size: int, like: Array) -> Array:
+    return backend.xp.arange(size, dtype=backend.xp.int32, device=backend.device(like))
+
+
+def widest(backend: Backend, reals: Sequence[Array]) -> Arrays:
+    """Arrays of float32 or float64, in one dtype."""
+    dtype = max(map(backend.dtype, reals))
+    return [backend.cast(array, dtype) for array in reals]
+
+
+def summed(backend: Backend, reals: Arrays) -> Array:
+    """Of small arrays of one shape, in two operations however many they are."""
+    return reals[0] if len(reals) == 1 else backend.xp.sum(backend.xp.stack(widest(backend, reals)), axis=0)
+
+
 def reshaped(backend: Backend, array: Array, shape: tuple[int, ...]) -> Array:
     return array if backend.shape(array) == shape else backend.xp.reshape(array, shape)
 
@@ -50,7 +66,7 @@ def linked(backend: Backend, gradient: Array, primal: Array) -> Array:
     """The same value, with a path to `primal`, so that a linear function's second derivative is a true zero."""
     xp = backend.xp
     zero = xp.zeros_like(primal)
-    return gradient + xp.sum(xp.where(xp.not_equal(zero, zero), primal, zero))
+    return gradient + backend.cast(xp.sum(xp.where(xp.not_equal(zero, zero), primal, zero)), backend.dtype(gradient))
 
 
 def describe(backend: Backend, value: Any) -> str:

@@ -23,6 +23,7 @@ from unigrad.errors import ArgumentTypeError, UnigradError, check_choice, discon
 from unigrad.grads import Grads, Source, Value
 from unigrad.point import Point
 from unigrad.prepared.cache import Prepared, Trail, Watched
+from unigrad.provisional import Provisional
 
 _inside_call: ContextVar[bool] = ContextVar("inside_call", default=False)
 is_nested = _inside_call.get
@@ -70,6 +71,7 @@ class Call:
         self.data = self._data(inputs, targets, vector)
         self.output, self.training = output, training
         self.update_state, self.with_value, self._create_graph = update_state, with_value, create_graph
+        self._provisional: list[Provisional] | None = None  # While a step is being compiled.
 
     def __enter__(self) -> Call:
         backend, data = self.backend, self.data
@@ -155,11 +157,13 @@ class Call:
     def staged(self, fn: Callable[..., Any], point: Point, *static: Hashable) -> Any:
         """`fn(self, point, *static)`, compiled if the call is prepared. It returns a nest of arrays."""
 
-        def run(point: Point) -> Any:
+        def run(point: Point, provisional: list[Provisional] | None = None) -> Any:
             self.guard()
+            self._provisional = provisional
             try:
                 return fn(self, point, *static)
             finally:
+                self._provisional = None
                 if self._ended:  # A compiler has traced it again, for a later call.
                     self._guarded = False
                     self._guards.close()
@@ -175,6 +179,13 @@ class Call:
             point,
             self.trail,
         )
+
+    def settled(self, provisional: Provisional) -> Arrays:
+        """Its results, or the right ones. A step is compiled without that branch, and takes it after each run."""
+        if self._provisional is None:
+            return provisional.settled(self.backend)
+        self._provisional.append(provisional)
+        return provisional.results
 
     # Forward passes. Each returns the arrays to differentiate, and what else it saw.
 

@@ -15,6 +15,7 @@ from typing import Any, ParamSpec, TypeVar
 P = ParamSpec("P")
 T = TypeVar("T")
 
+_ABSENT = object()
 _pending: defaultdict[int, list[Callable[[], object]]] = defaultdict(list)  # By thread.
 
 
@@ -24,13 +25,18 @@ def later(undo: Callable[..., object], /, *args: Any, **kwargs: Any) -> None:
 
 
 def patch(owner: Any, name: str, value: Any) -> None:
-    """Set an attribute of a module, a class or a plain object until the block ends."""
-    own = vars(owner)
-    if name in own:
-        later(setattr, owner, name, own[name])
-    else:
-        later(lambda: name in own and delattr(owner, name))
+    """Set an attribute of a module, a class or a plain object until the block ends, or until someone else sets it."""
+    later(_unpatch, owner, name, value, vars(owner).get(name, _ABSENT))
     setattr(owner, name, value)
+
+
+def _unpatch(owner: Any, name: str, value: Any, before: Any) -> None:
+    if vars(owner).get(name, _ABSENT) is not value:
+        return
+    if before is _ABSENT:
+        delattr(owner, name)
+    else:
+        setattr(owner, name, before)
 
 
 class Block:

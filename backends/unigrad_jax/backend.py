@@ -156,7 +156,13 @@ class JaxBackend(Backend):
     def compile(self, fn: Stage, arrays: Arrays, variables: Arrays) -> Stage:
         return compiling.Compiled(fn)
 
+    def repeat_where(self, mask: Array, body: Callable[[Array, Arrays], Arrays], carry: Arrays) -> Arrays:
+        return (super().repeat_where if self.is_concrete(mask) else kernels.repeat_where)(mask, body, carry)
+
     # Kernels of the losses and the factored path
+
+    def full_precision(self) -> AbstractContextManager[Any]:
+        return jax.default_matmul_precision("highest")
 
     log_softmax = staticmethod(jax.nn.log_softmax)
     squared_norms = staticmethod(kernels.squared_norms)

@@ -1,6 +1,7 @@
 """The array operations of the factored path that the array API lacks, or does slowly."""
 
 import math
+from collections.abc import Callable
 from functools import cache, partial
 from typing import Any
 
@@ -10,9 +11,9 @@ import numpy as np
 from jax import lax
 
 from unigrad import host
-from unigrad.contract.backend import Array
+from unigrad.contract.backend import Array, Arrays
 from unigrad.contract.taps import Window
-from unigrad_jax import fusions, private
+from unigrad_jax import fusions, private, sharding
 from unigrad_jax.sharding import gathering
 
 
@@ -90,3 +91,18 @@ def patches(images: Array, window: Window) -> Array:
     if window.channels_last:
         return jnp.concat(views, axis=-1).reshape(len(images), positions, len(views) * images.shape[-1])
     return jnp.stack(views, axis=2).reshape(len(images), images.shape[1] * len(views), positions)
+
+
+def repeat_where(mask: Array, body: Callable[[Array, Arrays], Arrays], carry: Arrays) -> Arrays:
+    """For a traced mask."""
+
+    @jax.checkpoint  # A derivative would otherwise keep room for what every step makes, also those not taken.
+    def step(carry: Arrays, entry: tuple[Array, Array]) -> tuple[Arrays, None]:
+        wanted, index = entry
+
+        def taken() -> Arrays:
+            return list(map(sharding.as_typed, body(index, carry), carry))
+
+        return lax.cond(wanted, taken, lambda: carry), None
+
+    return lax.scan(step, list(carry), (sharding.whole(mask), jnp.arange(len(mask), dtype=jnp.int32)[:, None]))[0]

@@ -41,11 +41,13 @@ def aligned(batch: Arrays) -> Arrays:
     return list(batch)
 
 
+def whole(value: Any) -> Any:
+    """With all of it on every device."""
+    return jax.reshard(value, jax.typeof(value).sharding.update(spec=jax.P())) if _is_explicit(value) else value
+
+
 def gathering(function: Callable[..., Array]) -> Callable[..., Array]:
     """The function, on operands that are made whole on every device if JAX refuses them sharded."""
-
-    def whole(value: Any) -> Any:
-        return jax.reshard(value, jax.typeof(value).sharding.update(spec=jax.P())) if _is_explicit(value) else value
 
     @functools.wraps(function)
     def forgiving(*args: Any, **kwargs: Any) -> Array:

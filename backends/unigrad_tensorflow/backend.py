@@ -123,6 +123,9 @@ class TensorFlowBackend(Backend):
     def compile(self, fn: Stage, arrays: Arrays, variables: Arrays) -> Stage:
         return Compiled(fn, arrays, variables)
 
+    def repeat_where(self, mask: Array, body: Callable[[Array, Arrays], Arrays], carry: Arrays) -> Arrays:
+        return (super().repeat_where if self.is_concrete(mask) else kernels.repeat_where)(mask, body, carry)
+
     def log_softmax(self, array: Array) -> Array:
         return tf.nn.log_softmax(array)
 

@@ -1,10 +1,11 @@
 """The operations that the factored path needs beyond the array API."""
 
 import math
+from collections.abc import Callable
 
 import tensorflow as tf
 
-from unigrad.contract.backend import Array
+from unigrad.contract.backend import Array, Arrays
 from unigrad.contract.taps import Window
 from unigrad_tensorflow import graphs
 
@@ -38,3 +39,16 @@ def patches(images: Array, window: Window) -> Array:
         images = tf.pad(images, [(0, 0), *window.padding, (0, 0)])
     seen = tf.concat([images[:, *where] for where in window.slices(images.shape[1:-1])], -1)
     return tf.reshape(seen, (-1, math.prod(seen.shape[1:-1]), seen.shape[-1]))
+
+
+def repeat_where(mask: Array, body: Callable[[Array, Arrays], Arrays], carry: Arrays) -> Arrays:
+    """For a traced mask."""
+
+    def step(index: Array, carry: Arrays) -> tuple[Array, Arrays]:
+        new = tf.cond(mask[index], lambda: list(body(tf.reshape(index, (1,)), carry)), lambda: carry, strict=True)
+        return index + 1, [tf.ensure_shape(x, like.shape) for x, like in zip(new, carry, strict=True)]
+
+    start, size = (tf.constant(0), list(carry)), mask.shape[0]
+    if size == 1:
+        return step(*start)[1]
+    return tf.while_loop(lambda index, _: index < size, step, start, maximum_iterations=size)[1]

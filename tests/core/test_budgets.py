@@ -7,14 +7,14 @@ from torch import nn
 
 import unigrad as ug
 from unigrad.calls import gram
-from unigrad.samples import factors, methods
+from unigrad.samples import methods
 
 
 @pytest.fixture
 def problem(monkeypatch):
     for module in (methods, gram):
         monkeypatch.setattr(module, "FULL_GRADIENT_BUDGET", 100)
-    monkeypatch.setattr(factors, "_BLOCK", 1)
+    monkeypatch.setattr("unigrad.samples.gram._BLOCK", 1)
     torch.manual_seed(0)
     model = nn.Sequential(nn.Linear(20, 20), nn.Tanh(), nn.Linear(20, 2)).double()
     x = torch.randn(11, 6, 20).double()

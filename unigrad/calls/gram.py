@@ -11,9 +11,10 @@ from unigrad.arguments.selection import select_params
 from unigrad.call import Call
 from unigrad.calls.per_sample import no_norms
 from unigrad.calls.public import Options, public
-from unigrad.contract.backend import Array
+from unigrad.contract.backend import Array, Arrays
 from unigrad.errors import ArgumentTypeError
-from unigrad.samples.factors import Factors, gram
+from unigrad.samples.factors import Factors
+from unigrad.samples.gram import gram
 from unigrad.samples.methods import FULL_GRADIENT_BUDGET, Chunk, Samples
 
 _Held = tuple[int, list[Factors | None]]
@@ -63,36 +64,27 @@ def _gram(call: Call, left: Samples, right: Samples) -> Array | None:
     columns = _revisitable(call, right)
     rows = []
     for own in columns() if left is right else left.map(_hold):
-        if blocks := [_block(call, own, theirs) for theirs in columns()]:
+        if blocks := [_block(call, own, theirs, left.variables) for theirs in columns()]:
             rows.append(arrays.joined(call.backend, blocks, axis=1))
     return arrays.joined(call.backend, rows) if rows else None
 
 
 def _hold(call: Call, chunk: Chunk) -> _Held:
-    return chunk.size, [factors and factors.widened(call.backend) for factors in chunk.factors]
+    return chunk.size, chunk.widened(call.backend)
 
 
 def _gram_if_whole(call: Call, chunk: Chunk, size: int) -> Array | None:
-    """With one chunk, each parameter's factors can go as soon as they are used."""
+    """With one chunk, the products can be compiled along with the pass."""
     if chunk.size < size:
         return None
-    widened = (factors.widened(call.backend) for factors in chunk.factors if factors)
-    return _summed(
-        call, (gram(call.backend, factors, factors) for factors in widened), (size, size), chunk.variables[0]
-    )
+    held = _hold(call, chunk)
+    return _block(call, held, held, chunk.variables)
 
 
-def _block(call: Call, left: _Held, right: _Held) -> Array:
-    parts = (gram(call.backend, a, b) for a, b in zip(left[1], right[1], strict=True) if a and b)
-    return _summed(call, parts, (left[0], right[0]), call.point.arrays[0])
-
-
-def _summed(call: Call, parts: Iterable[Array], shape: tuple[int, int], like: Array) -> Array:
-    backend, total = call.backend, None
-    for part in parts:
-        dtype = max(backend.dtype(x) for x in (part, total) if x is not None)
-        total = part if total is None else backend.cast(total, dtype) + backend.cast(part, dtype)
-    return arrays.zeros(backend, shape, no_norms(call, 1, [like])) if total is None else total
+def _block(call: Call, left: _Held, right: _Held, variables: Arrays) -> Array:
+    if pairs := [(a, b) for a, b in zip(left[1], right[1], strict=True) if a and b]:
+        return call.settled(gram(call.backend, pairs))[0]
+    return arrays.zeros(call.backend, (left[0], right[0]), no_norms(call, 1, variables))
 
 
 def _revisitable(call: Call, samples: Samples) -> Callable[[], Iterable[_Held]]:
@@ -105,16 +97,16 @@ def _revisitable(call: Call, samples: Samples) -> Callable[[], Iterable[_Held]]:
         held.append(chunk)
         elements += sum(factors.elements(call.backend) for factors in chunk[1] if factors)
         if elements > 2 * FULL_GRADIENT_BUDGET and can_repeat is None and sum(c[0] for c in held) < samples.size:
-            can_repeat = _repeats(call, held[0], next(copy.copy(samples).map(_hold)))
+            can_repeat = _repeats(call, held[0], next(copy.copy(samples).map(_hold)), samples.variables)
             if can_repeat:
                 return lambda: samples.map(_hold)
     return lambda: held
 
 
-def _repeats(call: Call, first: _Held, again: _Held) -> bool:
+def _repeats(call: Call, first: _Held, again: _Held, variables: Arrays) -> bool:
     if first[0] != again[0]:
         return False
-    own, crossed = _block(call, first, first), _block(call, first, again)
+    own, crossed = _block(call, first, first, variables), _block(call, first, again, variables)
     to_numpy = call.backend.to_numpy
     return call.backend.is_concrete(own) and np.allclose(
         to_numpy(crossed).diagonal(), to_numpy(own).diagonal(), 1e-5, 0

@@ -12,6 +12,7 @@ from unigrad.call import Call
 from unigrad.calls.public import Options, public
 from unigrad.contract.backend import Array, Arrays, Backend, Gradients
 from unigrad.errors import ArgumentError, NotFiniteError
+from unigrad.samples import clipping, norms
 from unigrad.samples.factors import Factored
 from unigrad.samples.methods import Chunk, Samples
 
@@ -64,8 +65,8 @@ def per_sample_norm(
         chunks = list(samples.map(_norms, bool(per_param)))
         if not chunks:
             chunks = [[no_norms(call, 0, samples.variables)] * (len(samples.variables) if per_param else 1)]
-        norms = call.deliver([arrays.joined(call.backend, list(own)) for own in zip(*chunks, strict=True)])
-        result = call.grads(samples.wanted, norms, samples.reached, 1, samples.method) if per_param else norms[0]
+        found = call.deliver([arrays.joined(call.backend, list(own)) for own in zip(*chunks, strict=True)])
+        result = call.grads(samples.wanted, found, samples.reached, 1, samples.method) if per_param else found[0]
         return call.finish(result, samples.seen)
 
 
@@ -82,25 +83,30 @@ def clipped_grad(
     method: str = "auto",
     **options: Unpack[Options],
 ) -> Any:
-    """A `Grads`: the sum over samples of `g * min(1, max_norm / norm(g))`, with the norms as `.sample_norms`."""
+    """A `Grads`: the sum over samples of `g * min(1, max_norm / norm(g))`, with the norms as `.sample_norms`.
+
+    No sample adds more than `max_norm` times 1.001. For half-precision parameters the sum is float32.
+    """
     if isinstance(max_norm, bool) or not isinstance(max_norm, numbers.Real) or not 0 < float(max_norm) <= math.inf:
         raise ArgumentError(f"max_norm must be a positive number, got {max_norm!r}.")
     with Call(model, inputs, targets, loss=loss, **options) as call:
         backend, wanted = call.backend, select_params(call.models, params)
         samples = Samples(call, wanted, method, chunk_size)
+        _check_max_norm(backend, max_norm, samples.variables)
         totals: Gradients = [None] * len(samples.variables)
         pieces = []
         for sums, own in samples.map(_clip, float(max_norm)):
             totals = [a if b is None else b if a is None else a + b for a, b in zip(totals, sums, strict=True)]
             pieces.append(own)
-        norms = arrays.joined(backend, pieces) if pieces else no_norms(call, 0, samples.variables)
-        call.verify(_require_finite, norms)
+        sample_norms = arrays.joined(backend, pieces) if pieces else no_norms(call, 0, samples.variables)
+        call.verify(_require_finite, sample_norms)
+        # Rounded to half precision, a sum would no longer keep the bound.
         totals = [
-            None if g is None else backend.cast(g, backend.dtype(x))
-            for g, x in zip(totals, samples.variables, strict=True)
+            arrays.widened(backend, backend.xp.zeros_like(x)) if total is None else total
+            for total, x in zip(totals, samples.variables, strict=True)
         ]
-        *result, norms = call.deliver([*call.filled(wanted, totals), norms])
-        return call.finish(call.grads(wanted, result, samples.reached, 0, samples.method, norms), samples.seen)
+        *result, sample_norms = call.deliver([*call.filled(wanted, totals), sample_norms])
+        return call.finish(call.grads(wanted, result, samples.reached, 0, samples.method, sample_norms), samples.seen)
 
 
 def whole_gradients(samples: Samples) -> Gradients:
@@ -128,8 +134,8 @@ def whole_gradients(samples: Samples) -> Gradients:
 def no_norms(call: Call, size: int, variables: Arrays) -> Array:
     """`(size,)` zeros, in the dtype of the variables' norms."""
     double = any(call.backend.dtype(x) in ("float64", "complex128") for x in variables)
-    like = variables[0] if call.backend.is_concrete(variables[0]) else None
-    return call.backend.from_numpy(np.zeros(size), "float64" if double else "float32", like)
+    xp = call.backend.xp
+    return xp.zeros((size,), dtype=xp.float64 if double else xp.float32, device=call.backend.device(variables[0]))
 
 
 def _form_small(call: Call, chunk: Chunk) -> tuple[int, list[Any]]:
@@ -145,39 +151,38 @@ def _form_small(call: Call, chunk: Chunk) -> tuple[int, list[Any]]:
     return chunk.size, formed
 
 
-def _total(call: Call, chunk: Chunk, squares: Arrays) -> Array:
-    backend = call.backend
-    if not squares:
-        return no_norms(call, chunk.size, chunk.variables)
-    dtype = max(map(backend.dtype, squares))  # "float64" if any is.
-    return backend.xp.sum(backend.xp.stack([backend.cast(own, dtype) for own in squares]), axis=0)
-
-
 def _norms(call: Call, chunk: Chunk, per_param: bool) -> Arrays:
-    backend = call.backend
-    squares = [[] if f is None else [f.widened(backend).squared_norms(backend)] for f in chunk.factors]
-    groups = squares if per_param else [[own for group in squares for own in group]]
-    return [backend.xp.sqrt(_total(call, chunk, group)) for group in groups]
+    factors = chunk.widened(call.backend)
+    groups = [[own] for own in factors] if per_param else [factors]
+    reached = [[own for own in group if own] for group in groups]
+    found = iter(call.settled(norms.of_groups(call.backend, list(filter(None, reached)))) if any(reached) else ())
+    return [next(found) if group else no_norms(call, chunk.size, chunk.variables) for group in reached]
 
 
 def _clip(call: Call, chunk: Chunk, max_norm: float) -> tuple[Gradients, Array]:
-    backend, xp = call.backend, call.backend.xp
-    factors = [own and own.widened(backend) for own in chunk.factors]
-    squares = _total(call, chunk, [own.squared_norms(backend) for own in factors if own])
-    # Without a square root of zero, whose derivative would be NaN.
-    weights = 1 / xp.sqrt(xp.maximum(squares * (1 / max_norm) * (1 / max_norm), 1.0))
-    sums: Gradients = []
-    for variable in chunk.variables:
-        own = factors.pop(0)
-        sums.append(None if own is None else xp.reshape(own.weighted_sum(backend, weights), backend.shape(variable)))
-    return sums, xp.sqrt(squares)
+    backend, factors = call.backend, chunk.widened(call.backend)
+    if not any(factors):
+        return [None] * len(factors), no_norms(call, chunk.size, chunk.variables)
+    shapes = [backend.shape(x) for x, own in zip(chunk.variables, factors, strict=True) if own]
+    found = iter(call.settled(clipping.clipped_sums(backend, list(filter(None, factors)), shapes, max_norm)))
+    return [next(found) if own else None for own in factors], next(found)
 
 
-def _require_finite(backend: Backend, norms: Array) -> None:
-    values = backend.to_numpy(norms)
+def _check_max_norm(backend: Backend, max_norm: float, variables: Arrays) -> None:
+    double = all(backend.dtype(x) in ("float64", "complex128") for x in variables)
+    limits = np.finfo(np.float64 if double else np.float32)
+    if max_norm < float(limits.tiny):
+        raise ArgumentError(
+            f"max_norm must be at least {limits.tiny:.2g} for gradients of {limits.dtype}, got {max_norm!r}: "
+            "below that, rounding would break the bound. Scale the loss up, and max_norm with it."
+        )
+
+
+def _require_finite(backend: Backend, sample_norms: Array) -> None:
+    values = backend.to_numpy(sample_norms)
     if not np.isfinite(values).all():
         first = np.flatnonzero(~np.isfinite(values))[0]
         raise NotFiniteError(
             f"Clipping needs finite gradients, but that of sample {first} has the norm {values[first]}. "
-            "Mend or drop that sample; per_sample_norm shows all such."
+            "Fix or drop that sample; per_sample_norm shows all such."
         )

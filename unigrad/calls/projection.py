@@ -115,7 +115,8 @@ def _project(call: Call, chunk: Chunk, projection: _Projection) -> Array:
             matrix = factors.full(backend)
             parts = [Dense(backend.xp.real(matrix)), Dense(backend.xp.real(matrix * -1j))]
         for sketch, part in zip(sketches, parts, strict=False):
-            own = backend.cast(sketch(backend, part, chunk.size), dtype)
+            with backend.full_precision():
+                own = backend.cast(sketch(backend, part, chunk.size), dtype)
             total = own if total is None else total + own
     return _zeros(call, chunk.size, projection.dim, chunk.variables) if total is None else total
 

@@ -250,7 +250,22 @@ class Backend(ABC):
         """
         raise Defeated("this backend has no compiler")
 
+    def repeat_where(self, mask: Array, body: Callable[[Array, Arrays], Arrays], carry: Arrays) -> Arrays:
+        """`carry = body(index, carry)` for each true entry of a vector, whose index is an int32 array of shape (1,).
+
+        Where the mask cannot be read, this runs `body` for the false entries too. A compiled branch spares that.
+        """
+        xp, size, readable = self.xp, self.shape(mask)[0], self.is_concrete(mask)
+        for i in np.flatnonzero(self.to_numpy(mask)).tolist() if readable else range(size):
+            new = body(xp.arange(i, i + 1, dtype=xp.int32, device=self.device(mask)), carry)
+            carry = new if readable else [xp.where(mask[i : i + 1], a, b) for a, b in zip(new, carry, strict=True)]
+        return carry
+
     # Kernels of the losses and the factored path
+
+    def full_precision(self) -> AbstractContextManager[Any]:
+        """Within it, products keep all of their dtype's precision, whatever TF32 or mixed precision is on."""
+        return nullcontext()
 
     @abstractmethod
     def log_softmax(self, array: Array) -> Array:

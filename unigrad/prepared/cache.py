@@ -14,6 +14,7 @@ from unigrad.errors import Defeated, Diverged, log
 from unigrad.keys import static_key
 from unigrad.point import Point
 from unigrad.prepared.roster import Roster
+from unigrad.provisional import Epilogue, Provisional
 
 CACHE_SIZE = 32
 
@@ -72,7 +73,7 @@ class Prepared:
         if len(self._cache) > CACHE_SIZE:
             self._cache.popitem(last=False)
 
-    def run(self, key: Hashable, loss: Any, fn: Callable[[Point], Any], point: Point, trail: Trail) -> Any:
+    def run(self, key: Hashable, loss: Any, fn: Callable[..., Any], point: Point, trail: Trail) -> Any:
         assert self._models is not None
         backend = self._models.backend
         leaves = [*point.leaves, point.sample]
@@ -97,13 +98,15 @@ class Prepared:
             return fn(point)
 
         packer, fixed = nests.Packer(backend), nests.replaced(leaves, positions, [None] * len(positions))
+        epilogue = Epilogue(backend)
 
         def stage(given: Arrays, values: Arrays) -> Arrays:
             *leaves, sample = nests.replaced(fixed, positions, given)
-            return packer.pack(fn(Point(leaves, values, sample)))
+            provisional: list[Provisional] = []
+            return epilogue.outputs(packer.pack(fn(Point(leaves, values, sample), provisional)), provisional)
 
         try:
-            compiled = backend.compile(stage, given, point.arrays)
+            compiled = epilogue.after(backend.compile(stage, given, point.arrays))
             results = compiled(given, point.arrays)
         except Exception as error:
             log.debug("running without compiling: %r", error)

@@ -1,15 +1,12 @@
-"""One parameter's per-sample gradients, as a sum of outer products that is seldom formed, and their algebra."""
+"""One parameter's per-sample gradients, as a sum of outer products that is seldom formed."""
 
 from __future__ import annotations
 
-import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
 from unigrad import arrays
 from unigrad.contract.backend import Array, Backend
-
-_BLOCK = 1 << 21  # Numbers in a Gram matrix's intermediate result, or the size of the factors if that is more.
 
 
 class Layout(NamedTuple):
@@ -57,8 +54,8 @@ class Dense(NamedTuple):
     def widened(self, backend: Backend) -> Dense:
         return Dense(arrays.widened(backend, self.matrix))
 
-    def squared_norms(self, backend: Backend) -> Array:
-        return backend.squared_norms(self.matrix)
+    def sample(self, backend: Backend, index: Array) -> Dense:
+        return Dense(backend.xp.take(self.matrix, index, axis=0))
 
     def weighted_sum(self, backend: Backend, weights: Array) -> Array:
         weights = backend.cast(weights, backend.dtype(self.matrix))
@@ -94,21 +91,12 @@ class Factored(NamedTuple):
         ]
         return self._replace(terms=tuple(terms))
 
-    def squared_norms(self, backend: Backend) -> Array:
-        xp, total = backend.xp, None
-        for i, left in enumerate(self.terms):
-            for right in self.terms[i:]:
-                if left is right and backend.shape(left.columns)[1] == 1:
-                    part = backend.squared_norms(xp.reshape(left.columns, (-1, self.layout.width)))
-                    if not left.one_hot:
-                        part = part * backend.squared_norms(xp.reshape(left.rows, (-1, self.layout.height)))
-                else:
-                    part = xp.sum(_kernel(backend, left, right), axis=(1, 2))
-                part = part if left is right else 2 * part
-                total = part if total is None else total + part
-        if self.layout.groups > 1:
-            total = xp.sum(xp.reshape(total, (self.samples, self.layout.groups)), axis=1)
-        return xp.abs(total)  # Rounding can take a sum that cancels below zero.
+    def sample(self, backend: Backend, index: Array) -> Factored:
+        """The one sample at `index`, an integer array of shape (1,)."""
+        xp, groups = backend.xp, self.layout.groups
+        places = index * groups + arrays.arange(backend, groups, index)
+        terms = [Outer(xp.take(a, places, axis=0), xp.take(b, places, axis=0), hot) for a, b, hot in self.terms]
+        return Factored(tuple(terms), self.layout, 1)
 
     def weighted_sum(self, backend: Backend, weights: Array) -> Array:
         xp, terms = backend.xp, []
@@ -117,7 +105,7 @@ class Factored(NamedTuple):
             side = "columns" if term.one_hot or self.layout.width <= self.layout.height else "rows"
             smaller = getattr(term, side)
             scaled = xp.reshape(xp.reshape(smaller, (self.samples, -1)) * weights, backend.shape(smaller))
-            terms.append(self._pooled(backend, term._replace(**{side: scaled})))
+            terms.append(self.pooled(backend, term._replace(**{side: scaled})))
         return Factored(tuple(terms), self.layout, 1).full(backend)
 
     def elements(self, backend: Backend) -> int:
@@ -126,7 +114,7 @@ class Factored(NamedTuple):
     def length(self, backend: Backend) -> int:
         return sum(backend.shape(term.columns)[1] for term in self.terms)
 
-    def _pooled(self, backend: Backend, term: Outer) -> Outer:
+    def pooled(self, backend: Backend, term: Outer) -> Outer:
         """The term as that of one sample, with all samples' rows one after another."""
 
         def pool(array: Array) -> Array:
@@ -142,75 +130,24 @@ class Factored(NamedTuple):
 Factors = Dense | Factored
 
 
-def gram(backend: Backend, left: Factors, right: Factors) -> Array:
-    """`(B, B')` inner products. Complex gradients count as pairs of real numbers."""
-    xp = backend.xp
-    if isinstance(left, Dense) or isinstance(right, Dense) or left.layout != right.layout:
-        a = left.full(backend)
-        b = a if right is left else right.full(backend)
-        if arrays.is_complex(backend, a):
-            return xp.real(xp.matmul(a, xp.matrix_transpose(xp.conj(b))))
-        return xp.matmul(a, xp.matrix_transpose(b))
-    layout, lengths = left.layout, (left.length(backend), right.length(backend))
-    block = max(_BLOCK, left.elements(backend) // 2)
-    pairs = left.samples * right.samples
-    by_kernels = pairs * math.prod(lengths) * (layout.height + layout.width)
-    by_slices = (pairs + left.samples * lengths[0] + right.samples * lengths[1]) * layout.height * layout.width
-    if by_slices < by_kernels and not any(term.one_hot for term in (*left.terms, *right.terms)):
-        return _gram_by_slices(backend, left, right, block)
-    parts = [_gram_by_kernels(backend, left, a, right, b, block) for a in left.terms for b in right.terms]
-    return sum(parts[1:], parts[0])
-
-
-def _gram_by_slices(backend: Backend, left: Factored, right: Factored, block: int) -> Array:
-    """Form a few rows of every gradient at a time."""
-    xp, layout, total = backend.xp, left.layout, None
-    step = max(1, block // (max(left.samples, right.samples) * layout.groups * layout.width))
-
-    def formed(factors: Factored, start: int) -> Array:
-        rows, columns, _ = factors.terms[0]
-        rows = rows if step >= layout.height else rows[:, :, start : min(start + step, layout.height)]
-        return xp.reshape(backend.outer_product(rows, columns), (factors.samples, -1))
-
-    for start in range(0, layout.height, step):
-        a = formed(left, start)
-        part = xp.matmul(a, xp.matrix_transpose(a if right is left else formed(right, start)))
-        total = part if total is None else total + part
-    return total
-
-
-def _gram_by_kernels(backend: Backend, left: Factored, a: Outer, right: Factored, b: Outer, block: int) -> Array:
-    xp, groups, rows = backend.xp, left.layout.groups, []
-    lengths = backend.shape(a.columns)[1], backend.shape(b.columns)[1]
-    a, b = left._pooled(backend, a), right._pooled(backend, b)
-    step = max(1, block // (groups * right.samples * math.prod(lengths)))
-    for start in range(0, left.samples, step):
-        count = min(step, left.samples - start)
-        own = (backend.part(x, 1, start * lengths[0], (start + count) * lengths[0]) for x in a[:2])
-        kernel = _kernel(backend, a if count == left.samples else Outer(next(own), next(own), a.one_hot), b)
-        if groups * math.prod(lengths) > 1:
-            kernel = xp.sum(xp.reshape(kernel, (groups, count, lengths[0], right.samples, lengths[1])), axis=(0, 2, 4))
-        rows.append(xp.reshape(kernel, (count, right.samples)))
-    return arrays.joined(backend, rows)
-
-
 def _product(backend: Backend, term: Outer, height: int) -> Array:
     if term.one_hot:
         return backend.scatter_rows(term.rows, term.columns, height)
     return backend.outer_product(term.rows, term.columns)
 
 
-def _kernel(backend: Backend, left: Outer, right: Outer) -> Array:
-    """`(N, T, T')`: the inner product of each of one term's outer products with each of the other's."""
+def inner_products(backend: Backend, left: Outer, right: Outer) -> tuple[Array, Array]:
+    """`(N, T, T')` for the rows, and for the columns. Their product holds those of the terms' outer products."""
     xp = backend.xp
     if left.one_hot and not right.one_hot:
-        return xp.matrix_transpose(_kernel(backend, right, left))
+        rows, columns = inner_products(backend, right, left)
+        return xp.matrix_transpose(rows), xp.matrix_transpose(columns)
     columns = xp.matmul(left.columns, xp.matrix_transpose(right.columns))
     if not right.one_hot:
-        return columns * xp.matmul(left.rows, xp.matrix_transpose(right.rows))
+        return xp.matmul(left.rows, xp.matrix_transpose(right.rows)), columns
     count, length, other = shape = backend.shape(columns)
     places = xp.broadcast_to(xp.reshape(right.rows, (count, 1, other)), shape)
     if not left.one_hot:
-        return columns * xp.take_along_axis(left.rows, places, axis=2)
+        return xp.take_along_axis(left.rows, places, axis=2), columns
     same = xp.equal(xp.broadcast_to(xp.reshape(left.rows, (count, length, 1)), shape), places)
-    return columns * backend.cast(same, backend.dtype(columns))
+    return backend.cast(same, backend.dtype(columns)), columns

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from unigrad import arrays, nests, sweeps
 from unigrad.arguments.selection import Wanted
 from unigrad.call import Call, Seen
-from unigrad.contract.backend import Array, Arrays
+from unigrad.contract.backend import Array, Arrays, Backend
 from unigrad.derivatives import Function
 from unigrad.errors import BatchStatisticsError, Defeated, Diverged, TooLargeError, UnsupportedError, check_choice, log
 from unigrad.point import Point
@@ -29,6 +29,10 @@ class Chunk(NamedTuple):
     size: int
     factors: Iterator[Factors | None]
     variables: Arrays
+
+    def widened(self, backend: Backend) -> list[Factors | None]:
+        """All the factors, in at least float32."""
+        return [own and own.widened(backend) for own in self.factors]
 
 
 # `(call, chunk, *static) -> nest of arrays`, compiled along with the backward pass in a prepared call.

@@ -124,7 +124,7 @@ def _compact(backend: Backend, factors: Factored) -> Factors:
         smaller = height * width <= length * max(width, length)
     else:
         smaller = _smaller_in_full(height, width, length)
-    return Dense(factors.full(backend)) if smaller else factors
+    return Dense(factors.full(backend)) if smaller or not length else factors
 
 
 def _smaller_in_full(height: int, width: int, length: int) -> bool:

@@ -214,7 +214,7 @@ def half_precision(t: Trial, dtype: str) -> None:
     norms = t.bind(ug.per_sample_norm, model)(t.array(x, dtype))
     t.match(t.kit.numpy(norms).astype("float32"), np.array([500, 5]), numpy=True, like=dtype)
     clipped = t.bind(ug.clipped_grad, model, max_norm=5)(t.array(x, dtype))
-    t.match(clipped, {"w": np.array([6, 8])}, dtype)
+    t.match(clipped, {"w": np.array([6, 8])})
 
 
 @scenario("pitfall", each=("auto", "factored", "vmap", "loop"), flavours=every, prepared=True, quick=("auto",))
