@@ -45,7 +45,7 @@ def repeat_where(mask: Array, body: Callable[[Array, Arrays], Arrays], carry: Ar
     """For a traced mask."""
 
     def step(index: Array, carry: Arrays) -> tuple[Array, Arrays]:
-        new = tf.cond(mask[index], lambda: list(body(tf.reshape(index, (1,)), carry)), lambda: carry, strict=True)
+        new = tf.cond(mask[index], lambda: list(body(tf.reshape(index, (1,)), carry)), lambda: carry)
         return index + 1, [tf.ensure_shape(x, like.shape) for x, like in zip(new, carry, strict=True)]
 
     start, size = (tf.constant(0), list(carry)), mask.shape[0]
