@@ -6,8 +6,8 @@ import sys
 import uuid
 from pathlib import Path
 
-from . import groups, report, results, worker
-from .cell import BACKENDS
+from . import groups, plot, report, results, worker
+from .cell import BACKENDS, GPU_BACKENDS
 from .specs import SIZES
 
 ROOT = Path(__file__).parents[2]
@@ -16,7 +16,8 @@ ROOT = Path(__file__).parents[2]
 def parse():
     parser = argparse.ArgumentParser("python -m tests.benchmarks", description=__doc__)
     add = parser.add_argument
-    add("--backend", nargs="+", choices=BACKENDS, default=BACKENDS)
+    add("--backend", nargs="+", choices=BACKENDS)
+    add("--device", choices=("cpu", "gpu"), default="cpu", help="gpu is for torch and JAX, and has a page of its own")
     add("--group", nargs="+", choices=list(groups.load()))
     add("--call", nargs="+", help="such as input_grad")
     add("--model", nargs="+", help="such as mlp, cnn or transformer")
@@ -31,7 +32,12 @@ def parse():
     add("--run", default=uuid.uuid4().hex, help=argparse.SUPPRESS)
     options = parser.parse_args()
     options.size = options.size or (["tiny"] if options.check else SIZES)
-    options.folder = options.folder or ROOT / "build" / ("benchmarks-check" if options.check else "benchmarks")
+    backends = BACKENDS if options.device == "cpu" else GPU_BACKENDS
+    options.backend = options.backend or backends
+    if not set(options.backend) <= set(backends):
+        parser.error(f"--device gpu is for {' and '.join(backends)}")
+    options.page = "benchmarks" if options.device == "cpu" else "benchmarks-gpu"
+    options.folder = options.folder or ROOT / "build" / ("benchmarks-check" if options.check else options.page)
     options.folder = options.folder.resolve()
     if options.check:
         options.seconds = 0
@@ -62,7 +68,10 @@ def main():
         return worker.work(options.worker, options)
     finished = [] if options.report else [run_backend(backend, options) for backend in options.backend]
     if not options.check:
-        report.write([r for r in results.read(options.folder) if r.size in SIZES], ROOT / "docs")
+        timed = [result for result in results.read(options.folder) if result.size in SIZES]
+        report.write(timed, ROOT / "docs" / f"{options.page}.md")
+        if options.device == "cpu":
+            plot.draw(timed, ROOT / "docs" / "img" / "benchmarks.png")
     failed = [result for result in this_run(options) if result.failure]
     for result in failed:
         print(f"FAILED {result.label}: {result.failure}")

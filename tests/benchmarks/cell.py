@@ -5,6 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 BACKENDS = ("torch", "tensorflow", "mxnet", "jax")
+GPU_BACKENDS = ("torch", "jax")
 OURS = ("direct", "prepared", "numpy")
 UNCOMPILED = ("eager", "standard", "ghost")
 PEERS = (*UNCOMPILED, "compiled")
@@ -35,6 +36,7 @@ class Cell:
     ways: Callable[[], list[Way]]
     tolerance: float = 5e-3  # relative L2; in float32 a few units land on the other side of a kink
     memory_only: bool = False  # no peer and no repeats: one run gives the time and the peak
+    devices: tuple[str, ...] = ("cpu", "gpu")
 
 
 def lazy(build):

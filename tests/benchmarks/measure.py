@@ -117,7 +117,7 @@ def _sample(result):
         return [leaf for item in result for leaf in _sample(item)]
     if hasattr(result, "asnumpy"):
         result = result.asnumpy()
-    values = np.asarray(result.detach() if hasattr(result, "detach") else result)
+    values = np.asarray(result.detach().cpu() if hasattr(result, "detach") else result)
     places = np.linspace(0, values.size - 1, min(values.size, SAMPLED)).astype(int)
     return [(values.size, values.flat[places].astype(float))]
 

@@ -1,11 +1,11 @@
-"""Write the targets, the tables and the plot into the manual."""
+"""Write the targets and the tables into the manual."""
 
 import os
 import platform
 from importlib import metadata
 from pathlib import Path
 
-from . import groups, plot
+from . import groups
 from .cell import BACKENDS, OURS, PEERS
 from .specs import SIZES
 
@@ -25,14 +25,14 @@ COLUMNS = {
 }
 
 
-def write(results, docs):
-    page = docs / "benchmarks.md"
+def write(results, page):
     before, _, rest = page.read_text().partition(START)
     _, found, after = rest.partition(END)
     if not found:
         raise ValueError(f"{page} must hold the lines {START} and {END}, in that order.")
     results = sorted(results, key=lambda r: (r.call, BACKENDS.index(r.backend), r.model, SIZES.index(r.size)))
     by_group = {group: [r for r in results if r.group == name] for name, group in groups.load().items()}
+    by_group = {group: rows for group, rows in by_group.items() if rows}
     verdicts = [(target, *target.judge(rows)) for group, rows in by_group.items() for target in group.TARGETS]
     for target, verdict, measured, short in verdicts:
         print(f"{verdict:12} {target.text} ({target.bound}): {measured}", *short, sep="\n" + " " * 17)
@@ -40,12 +40,14 @@ def write(results, docs):
         [target.text, target.bound, measured, verdict if verdict == "met" else f"**{verdict}**"]
         for target, verdict, measured, _ in verdicts
     ]
-    parts = [_machine(), "## Targets", _table(["Figure", "Target", "Measured", "Verdict"], targets)]
+    parts = [
+        *sorted({r.machine for r in results}),
+        "## Targets",
+        _table(["Figure", "Target", "Measured", "Verdict"], targets),
+    ]
     for group, rows in by_group.items():
-        if rows:
-            parts += [f"## {group.TITLE}", " ".join(group.__doc__.split()), _figures(rows), *_left_out(rows)]
+        parts += [f"## {group.TITLE}", " ".join(group.__doc__.split()), _figures(rows), *_left_out(rows)]
     page.write_text("\n\n".join([before + START, *parts, END + after]))
-    plot.draw(results, docs / "img" / "benchmarks.png")
 
 
 def milliseconds(seconds):
@@ -91,9 +93,12 @@ def _table(header, rows):
     return "\n".join(f"| {' | '.join(row)} |" for row in [header, ["---"] * len(header), *rows])
 
 
-def _machine():
+def describe_machine(gpu):
     info = Path("/proc/cpuinfo")
     names = [line for line in info.read_text().splitlines() if "model name" in line] if info.exists() else []
     processor = names[0].partition(": ")[2] if names else platform.machine()
     versions = ", ".join(f"{d.name} {d.version}" for name in PACKAGES for d in metadata.distributions(name=name))
-    return f"Measured on {os.cpu_count()} cores of {processor}, Python {platform.python_version()}, {versions}."
+    cores = f"{os.cpu_count()} cores of {processor}"
+    return (
+        f"Measured on {f'one {gpu}, with {cores}' if gpu else cores}, Python {platform.python_version()}, {versions}."
+    )

@@ -14,6 +14,7 @@ class Result:
     model: str
     size: str
     run: str = ""  # which run wrote it
+    machine: str = ""
     error: str = ""
     ways: dict = field(default_factory=dict)
 

@@ -10,7 +10,7 @@ from dataclasses import replace
 from . import groups, results, workload
 from .cell import OURS, PEERS
 from .measure import describe, measure
-from .report import milliseconds
+from .report import describe_machine, milliseconds
 
 CELL_LIMIT = 600  # seconds; the alarm ends a process that hangs, and the next one goes on
 TORCH_COMPILE_GROUPS = ("per_sample", "clipped", "gradients")
@@ -23,7 +23,7 @@ def chosen_cells(backend, options):
             continue
         for cell in group.cells(backend):
             filters = [(options.call, cell.call), (options.model, cell.model), (options.size, cell.size)]
-            if all(not wanted or value in wanted for wanted, value in filters):
+            if options.device in cell.devices and all(not wanted or value in wanted for wanted, value in filters):
                 yield name, cell
 
 
@@ -34,12 +34,14 @@ def work(backend, options):
     # Compiling is not timed, so a second run may as well skip it.
     os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", str(options.folder.parent / "jax-cache"))
     os.environ.setdefault("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0")
+    os.environ["JAX_PLATFORMS"] = "cpu" if options.device == "cpu" else "cuda,cpu"
     native = workload.native(backend)
-    peak = getattr(native, "peak_memory", None)
+    machine = describe_machine(native.use_gpu() if options.device == "gpu" else None)
+    peak = native.peak_gpu_memory if options.device == "gpu" else getattr(native, "peak_memory", None)
     gc.freeze()
     done = {result.path(options.folder) for result in results.read(options.folder) if result.run == options.run}
     for group, cell in chosen_cells(backend, options):
-        result = results.Result(group, backend, cell.call, cell.model, cell.size, options.run)
+        result = results.Result(group, backend, cell.call, cell.model, cell.size, options.run, machine)
         if result.path(options.folder) in done:
             continue
         replace(result, error="the process crashed or hung").save(options.folder)

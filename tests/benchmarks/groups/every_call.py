@@ -46,7 +46,9 @@ def ways(backend, call, model, size):
             args, options = (work.x, work.tangent), {}
         case "hvp":
             options |= {"params": "*", "vector": ug.parameters(work.model)}
-    arrays = [arg.asnumpy() if backend == "mxnet" else np.array(arg) for arg in args]
+    arrays = [
+        arg.asnumpy() if backend == "mxnet" else np.array(arg.cpu() if backend == "torch" else arg) for arg in args
+    ]
     # Compiling every peer would take longer than all the timing here, so take the first of each role.
     first = {way.role: way for way in reversed(native()) if way.role in PEERS}
     return [

@@ -1,6 +1,8 @@
 """Per-sample gradient norms of pretrained, unmodified `distilbert/distilgpt2` for 8 sequences of 32 tokens,
 by a direct call. Its embedding and its head are tied."""
 
+from dataclasses import replace
+
 import unigrad as ug
 
 from ..cell import Way
@@ -13,7 +15,8 @@ TARGETS = [Target("Speed of direct norms on distilgpt2 over the loop", speedup("
 
 
 def cells(backend):
-    return grid(backend, ways, ["per_sample_norm"], ["distilgpt2"], ["tiny", "large"] if backend == "torch" else [])
+    for cell in grid(backend, ways, ["per_sample_norm"], ["distilgpt2"], ["tiny", "large"] * (backend == "torch")):
+        yield replace(cell, devices=("cpu",))
 
 
 def ways(backend, call, model, size):

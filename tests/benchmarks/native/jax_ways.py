@@ -16,6 +16,15 @@ array = jnp.asarray
 wait = jax.block_until_ready
 
 
+def use_gpu():
+    """Returns its name. JAX chooses it by itself."""
+    return jax.devices("gpu")[0].device_kind
+
+
+def peak_gpu_memory(run):
+    """The allocator's peak cannot be reset, so there is no figure."""
+
+
 def cross_entropy(logits, y):
     return softmax_cross_entropy_with_integer_labels(logits, y).mean()
 

@@ -49,7 +49,7 @@ class Transformer(nn.Module):
 
     def forward(self, x):
         # Opacus needs a row of positions for each sample.
-        places = torch.arange(x.shape[1]).repeat(x.shape[0], 1)
+        places = torch.arange(x.shape[1], device=x.device).repeat(x.shape[0], 1)
         return self.head(self.blocks(self.tokens(x) + self.positions(places)).mean(1))
 
 

@@ -15,7 +15,25 @@ from .torch_models import BUILDERS
 from .wrappers import wrapper_ways
 
 warnings.filterwarnings("ignore", "Full backward hook is firing")
-array = torch.from_numpy
+device = torch.device("cpu")
+
+
+def use_gpu():
+    """Returns its name."""
+    global device
+    device = torch.device("cuda")
+    return torch.cuda.get_device_name()
+
+
+def peak_gpu_memory(run):
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_allocated()
+    run()
+    return torch.cuda.max_memory_allocated() - before
+
+
+def array(values):
+    return torch.from_numpy(values).to(device)
 
 
 def let_steps_compile(at_once):
@@ -24,6 +42,8 @@ def let_steps_compile(at_once):
 
 
 def wait(result):
+    if device.type == "cuda":
+        torch.cuda.synchronize()
     return result
 
 
@@ -44,7 +64,7 @@ class Workload:
     def __init__(self, spec):
         torch.manual_seed(0)
         self.spec = spec
-        self.model = BUILDERS[spec.kind](spec)
+        self.model = BUILDERS[spec.kind](spec).to(device)
         self.x, self.y = map(array, spec.data())
         self.tangent = self.x.flip(-1)
         self.params = list(self.model.parameters())
