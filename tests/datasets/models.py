@@ -65,3 +65,12 @@ NORMS = np.linalg.norm(gradients(), axis=1)
 def assert_close(got, expected):
     np.testing.assert_allclose(np.asarray(got), expected, rtol=1e-4, atol=1e-5, strict=False)
     assert np.shape(got) == np.shape(expected)
+
+
+def with_dropout(activation="Tanh", rate=0.1):
+    """The classifier on torch, in training mode."""
+    from torch import from_numpy, nn
+
+    hidden, out = nn.Linear(12, 10, bias=False), nn.Linear(10, 3, bias=False)
+    hidden.weight.data, out.weight.data = (from_numpy(WEIGHTS[name].T.copy()) for name in ("hidden", "out"))
+    return nn.Sequential(hidden, getattr(nn, activation)(), nn.Dropout(rate), out)

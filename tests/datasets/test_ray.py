@@ -13,8 +13,8 @@ import ray
 
 import unigrad as ug
 from tests.benchmarks import workload
-from unigrad import registry
-from unigrad.datasets.cluster import private_cluster
+from unigrad import cleanup, registry
+from unigrad.datasets.cluster import start_private_cluster
 from unigrad.datasets.workers import _pickled
 
 from .models import LOSS, NORMS, X, Y, assert_close, batches, classifier, host, native
@@ -115,7 +115,8 @@ def test_models_that_defeat_plain_pickling_are_packed(backend, make):
 class TestOnTheUsersCluster:
     @pytest.fixture(scope="class", autouse=True)
     def _cluster(self):
-        with private_cluster(num_cpus=2, num_gpus=1):  # Ray only counts GPUs, so none need exist.
+        with cleanup.Block():
+            start_private_cluster(num_cpus=2, num_gpus=1)  # Ray only counts GPUs, so none need exist.
             yield
             assert ray.is_initialized()
 

@@ -1,7 +1,7 @@
 """Any loader's batches, as NumPy arrays with a checksum of all the data so far."""
 
 import hashlib
-from collections.abc import Generator, Iterable, Mapping
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import google_crc32c
@@ -11,18 +11,36 @@ from unigrad import nests, registry
 from unigrad.arguments.inputs import BatchAxis
 from unigrad.errors import ArgumentTypeError
 
+Describe = Callable[[Any], Any]  # For a leaf that is no array, number or string.
+
 
 class Batch(NamedTuple):
     inputs: Any
     targets: Any
     checksum: str  # Of this batch and all before it.
 
+    def size(self) -> int:
+        """0 if the arrays lie in a container that only their framework can open."""
+        return next(_sizes((self.inputs, self.targets), 0), 0)
 
-def read(batches: Iterable[Any]) -> Generator[Batch, None, None]:
+
+def _sizes(nest: Any, axis: int | None) -> Iterator[int]:
+    for leaf in nests.flatten(nest, None)[0]:
+        if isinstance(leaf, BatchAxis):
+            yield from _sizes(leaf.value, leaf.axis)
+        elif isinstance(leaf, np.ndarray) and leaf.ndim and axis is not None:
+            yield leaf.shape[axis]
+
+
+def type_name(value: Any) -> str:
+    return type(value).__name__
+
+
+def read(batches: Iterable[Any], describe_object: Describe) -> Generator[Batch, None, None]:
     so_far = ""
     for batch in batches:
         inputs, targets = on_host(_pair(batch))
-        so_far = checksum((so_far, inputs, targets))
+        so_far = checksum((so_far, inputs, targets), describe_object)
         yield Batch(inputs, targets, so_far)
 
 
@@ -32,11 +50,16 @@ def on_host(nest: Any) -> Any:
     return structure.unflatten([_to_numpy(leaf) for leaf in leaves])
 
 
-def checksum(nest: Any) -> str:
+def checksum(nest: Any, describe_object: Describe = type_name) -> str:
     """Of a nest on the host. It is part of the stored format."""
     leaves, structure = nests.flatten(nest, None)
-    described = list(zip(structure.paths(), map(_describe, leaves), strict=True))
+    described = [(path, _describe(x, describe_object)) for path, x in zip(structure.paths(), leaves, strict=True)]
     return hashlib.sha256(repr(described).encode()).hexdigest()[:32]
+
+
+def array_checksum(array: np.ndarray | np.generic) -> tuple[Any, ...]:
+    """A cryptographic hash of every byte would take as long as a small model's gradients."""
+    return array.shape, array.dtype.str, google_crc32c.value(np.ascontiguousarray(array).reshape(-1).view(np.uint8))
 
 
 def _pair(batch: Any) -> tuple[Any, Any]:
@@ -59,12 +82,11 @@ def _to_numpy(leaf: Any) -> Any:
     return leaf
 
 
-def _describe(leaf: Any) -> Any:
+def _describe(leaf: Any, describe_object: Describe) -> Any:
     if isinstance(leaf, BatchAxis):
-        return checksum(leaf.value), None if leaf.axis is None else int(leaf.axis)
+        return checksum(leaf.value, describe_object), None if leaf.axis is None else int(leaf.axis)
     if isinstance(leaf, np.ndarray | np.generic):
         if leaf.dtype.hasobject:
-            return leaf.shape, [_describe(item) for item in leaf.flat]
-        # A cryptographic hash of every byte would take as long as a small model's gradients.
-        return leaf.shape, leaf.dtype.str, google_crc32c.value(np.ascontiguousarray(leaf).reshape(-1).view(np.uint8))
-    return leaf if isinstance(leaf, int | float | complex | str | bytes | None) else type(leaf).__name__
+            return leaf.shape, [_describe(item, describe_object) for item in leaf.flat]
+        return array_checksum(leaf)
+    return leaf if isinstance(leaf, int | float | complex | str | bytes | None) else describe_object(leaf)

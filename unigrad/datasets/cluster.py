@@ -3,54 +3,52 @@
 import os
 import signal
 import threading
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Any
-from unittest import mock
 
 import ray
 from ray._private import node, ray_constants
 
+from unigrad import cleanup
+from unigrad.datasets.undo import later_in_this_process
 
-@contextmanager
-def connected(cpus: int) -> Iterator[None]:
-    """What the user has started is left running."""
+
+def connect(cpus: int) -> None:
+    """Until the block ends. What the user has started is left running."""
     if ray.is_initialized():
-        yield
-    elif (address := os.environ.get("RAY_ADDRESS")) and address != "local":
-        with _session():
-            ray.init(address)
-            yield
+        return
+    if (address := os.environ.get("RAY_ADDRESS")) and address != "local":
+        _shut_down_later()
+        ray.init(address)
     else:
-        with private_cluster(num_cpus=cpus):
-            yield
+        start_private_cluster(num_cpus=cpus)
 
 
-@contextmanager
-def private_cluster(**resources: Any) -> Iterator[None]:
+def start_private_cluster(**resources: Any) -> None:
     """A Ray that listens on loopback and contacts nothing else. `ray.init` has no option for either.
 
     It swaps a loopback address for the machine's outer one unless clusters are switched off, which it reads at import.
     Without a dashboard it still starts the dashboard's server, which asks the clouds' metadata addresses
     where it runs, even with usage reporting off. Nothing here needs that server.
     """
-    environment = {ray_constants.ENABLE_RAY_CLUSTERS_ENV_VAR: "0", "RAY_USAGE_STATS_ENABLED": "0"}
-    with _session():
-        with (
-            mock.patch.dict(os.environ, environment),
-            mock.patch.object(ray_constants, "ENABLE_RAY_CLUSTER", False),
-            mock.patch.object(node.Node, "start_api_server"),
-        ):
-            ray.init("local", include_dashboard=False, logging_level="warning", **resources)
-        yield
+    _shut_down_later()
+    with cleanup.Block():
+        for name in (ray_constants.ENABLE_RAY_CLUSTERS_ENV_VAR, "RAY_USAGE_STATS_ENABLED"):
+            cleanup.later(_set_variable, name, os.environ.get(name))
+            _set_variable(name, "0")
+        cleanup.patch(ray_constants, "ENABLE_RAY_CLUSTER", False)
+        cleanup.patch(node.Node, "start_api_server", lambda *args, **kwargs: None)
+        ray.init("local", include_dashboard=False, logging_level="warning", **resources)
 
 
-@contextmanager
-def _session() -> Iterator[None]:
+def _set_variable(name: str, value: str | None) -> None:
+    if value is None:
+        os.environ.pop(name, None)
+    else:
+        os.environ[name] = value
+
+
+def _shut_down_later() -> None:
     handler = signal.getsignal(signal.SIGTERM)  # Ray replaces it for good.
-    try:
-        yield
-    finally:
-        ray.shutdown()
-        if handler is not None and threading.current_thread() is threading.main_thread():
-            signal.signal(signal.SIGTERM, handler)
+    if handler is not None and threading.current_thread() is threading.main_thread():
+        later_in_this_process(signal.signal, signal.SIGTERM, handler)
+    later_in_this_process(ray.shutdown)

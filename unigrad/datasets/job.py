@@ -16,6 +16,7 @@ from unigrad.call import Call
 from unigrad.calls.jacobian import jacobian
 from unigrad.calls.prepare import prepare
 from unigrad.datasets.batches import Batch, checksum, on_host
+from unigrad.datasets.fingerprint import fingerprint
 
 # These never change a row, or are described in another way.
 _UNDESCRIBED = ("method", "mode", "chunk_size", "backend", "params", "with_value", "update_state", "create_graph")
@@ -69,13 +70,16 @@ class Job:
         }
 
     def signature(self, models: Models) -> str:
-        """The modes and the loss's code: all there is to go by where rows are random and cannot be recomputed."""
+        """The modes and the loss's code: all that a folder without fingerprints says of a random job."""
         flags = [flag for flag in nests.flatten(models.modes(), None)[0] if isinstance(flag, bool)]
         loss = self.options.get("loss")
         if inspect.isfunction(loss):
             code = loss.__code__
             return checksum((flags, code.co_code, code.co_consts, code.co_names, loss.__defaults__))
         return checksum((flags, loss))
+
+    def fingerprints(self) -> dict[str, str | None]:
+        return {"model": fingerprint(self.model), "loss": fingerprint(self.options.get("loss"))}
 
     def _data(self, batch: Batch) -> tuple[Any, ...]:
         return (batch.inputs,) if self.op is jacobian else (batch.inputs, batch.targets)

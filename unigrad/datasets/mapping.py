@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from unigrad import registry
+from unigrad import cleanup, registry
 from unigrad.calls.gram import grad_gram
 from unigrad.calls.jacobian import jacobian
 from unigrad.calls.per_sample import per_sample_grad, per_sample_norm
@@ -16,6 +16,7 @@ from unigrad.errors import ArgumentError, ArgumentTypeError, MissingFrameworkErr
 _CALLS = (per_sample_norm, projected_grad, per_sample_grad, grad_gram, jacobian)
 
 
+@cleanup.protected
 def map_dataset(
     op: Callable[..., Any],
     model: Any,

@@ -1,17 +1,16 @@
 """A progress bar, on a terminal only."""
 
 import sys
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from typing import Any
 
+from unigrad.datasets.undo import later_in_this_process
 
-@contextmanager
-def progress_bar(title: str, batches: Any, done: int) -> Iterator[Callable[[], None]]:
-    """Gives the function to call after each batch."""
+
+def progress_bar(title: str, batches: Any, done: int) -> Callable[[], None]:
+    """Gives the function to call after each batch. The bar stays until the block ends."""
     if not (sys.stderr and sys.stderr.isatty()):
-        yield lambda: None
-        return
+        return lambda: None
     from rich import console, progress  # Slow to import.
 
     try:
@@ -20,6 +19,8 @@ def progress_bar(title: str, batches: Any, done: int) -> Iterator[Callable[[], N
         total = None
     columns = "{task.description}", progress.BarColumn(), progress.MofNCompleteColumn(), "batches"
     terminal = console.Console(stderr=True)
-    with progress.Progress(*columns, progress.TimeRemainingColumn(), console=terminal, redirect_stdout=False) as bar:
-        task = bar.add_task(title, total=total, completed=done)
-        yield lambda: bar.advance(task)
+    bar = progress.Progress(*columns, progress.TimeRemainingColumn(), console=terminal, redirect_stdout=False)
+    later_in_this_process(bar.stop)
+    bar.start()
+    task = bar.add_task(title, total=total, completed=done)
+    return lambda: bar.advance(task)

@@ -2,14 +2,15 @@
 
 import itertools
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import ExitStack, closing
 from typing import Any
 
 from unigrad.datasets import resume
-from unigrad.datasets.batches import Batch, read
+from unigrad.datasets.batches import Batch, read, type_name
+from unigrad.datasets.fingerprint import fingerprint
 from unigrad.datasets.job import Job, Rows, tolerance
 from unigrad.datasets.progress import progress_bar
-from unigrad.datasets.store import StorageError, Store, claimed
+from unigrad.datasets.store import StorageError, Store, claim
+from unigrad.datasets.undo import later_in_this_process
 from unigrad.errors import ArgumentError
 
 # The rows of each batch, in order.
@@ -17,28 +18,32 @@ Engine = Callable[[Iterable[Batch]], Iterator[Rows]]
 
 
 def run(job: Job, batches: Iterable[Any], out: Any, cluster: dict[str, Any] | None) -> Any:
-    with claimed(out) as store, closing(read(batches)) as rest, ExitStack() as stack:
-        first = next(rest, None)
-        if first is None:
-            raise ArgumentError("batches must yield at least one batch, but it is empty. A generator serves only once.")
-        models = job.models(first)
-        description, signature = job.settle(models), job.signature(models)
-        if store.record:
-            resume.check_job(store, description)
-        else:
-            store.record = {"job": description, "signature": signature}
+    """What it holds or starts is given up as `map_dataset` ends."""
+    store = claim(out)
+    # A folder from before the fingerprints has checksums that know an object by its type alone.
+    rest = read(batches, type_name if store.saved.batches and "fingerprints" not in store.record else fingerprint)
+    later_in_this_process(rest.close)
+    first = next(rest, None)
+    if first is None:
+        raise ArgumentError("batches must yield at least one batch, but it is empty. A generator serves only once.")
+    models = job.models(first)
+    description = job.settle(models)
+    identity = {"signature": job.signature(models), "fingerprints": job.fingerprints()}
+    if store.record:
+        resume.check_job(store, description)
+    if not store.saved.batches:
+        store.record |= {"job": description, **identity}
 
-        engine: Engine = lambda batches: map(job, batches)  # noqa: E731
-        if cluster is not None:
-            from unigrad.datasets.workers import ray_engine
+    engine: Engine = lambda batches: map(job, batches)  # noqa: E731
+    if cluster is not None:
+        from unigrad.datasets.workers import ray_engine
 
-            engine = stack.enter_context(ray_engine(job, models, description["weights"], first, **cluster))
-        remaining = itertools.chain([first], rest)
-        if store.saved.batches:
-            resume.skip_finished(store, remaining, lambda batch: next(engine([batch])), signature, tolerance(models))
-        advance = stack.enter_context(progress_bar(job.op.__name__, batches, store.saved.batches))
-        _fill(store, engine(remaining), advance)
-        return store.open()
+        engine = ray_engine(job, models, description["weights"], first, **cluster)
+    remaining = itertools.chain([first], rest)
+    if store.saved.batches:
+        resume.skip_finished(store, remaining, lambda batch: next(engine([batch])), identity, tolerance(models))
+    _fill(store, engine(remaining), progress_bar(job.op.__name__, batches, store.saved.batches))
+    return store.open()
 
 
 def _fill(store: Store, results: Iterator[Rows], advance: Callable[[], None]) -> None:

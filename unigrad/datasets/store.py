@@ -1,7 +1,7 @@
 """The output folder: one Zarr array, whose attributes say which job made it and how far that got.
 
-Chunks are written first. `zarr.json`, which holds both the shape and the progress, is then replaced in one step,
-so a run that is killed at any point leaves an array of finished rows.
+Chunks reach the disk first. `zarr.json`, which holds both the shape and the progress, is then replaced in one step,
+so a run or a machine that dies at any point leaves an array of finished rows.
 """
 
 from __future__ import annotations
@@ -19,7 +19,10 @@ import filelock
 import numpy as np
 import zarr
 
+from unigrad.datasets import disk
+from unigrad.datasets.chunks import Chunks
 from unigrad.datasets.job import Rows, joined
+from unigrad.datasets.undo import later_in_this_process
 from unigrad.errors import ArgumentError, ArgumentTypeError, UnigradError
 
 FORMAT = 1
@@ -49,11 +52,15 @@ class Store:
         self.path = path
         self.record, self._metadata = _recognise(path)
         self.saved = Progress(self._metadata["shape"][0], **self.record["progress"]) if self.record else Progress()
+        self.verified: set[int] = set()  # The suspect chunks whose NaNs are true rows.
         self._pending: list[tuple[np.ndarray, Progress]] = []
         self._pending_bytes, self._due = 0, 0.0
 
     def open(self) -> Any:
-        return zarr.open_array(self.path, mode="r")
+        return self.chunks().open(self.verified)
+
+    def chunks(self) -> Chunks:
+        return Chunks(self.path, self._metadata)
 
     def append(self, rows: Rows) -> None:
         values, before = rows.values, self._pending[-1][1] if self._pending else self.saved
@@ -85,36 +92,34 @@ class Store:
         self._due = now + min(_WORK_PER_SAVE * (now - started), _LONGEST_WAIT)
 
     def _write(self, progress: Progress, last_rows: list[np.ndarray]) -> None:
-        # Unlike `resize`, this grows the array in memory only.
-        metadata = self._metadata | {"shape": [progress.rows, *self._metadata["shape"][1:]]}
-        array = zarr.Array.from_dict(zarr.storage.StorePath(zarr.storage.LocalStore(self.path)), metadata)
         if count := sum(map(len, last_rows)):
-            array[progress.rows - count :] = joined(last_rows, axis=0)
+            self.chunks().write(progress.rows - count, joined(last_rows, axis=0))
         rest = {name: value for name, value in progress._asdict().items() if name != "rows"}
-        array.update_attributes({"unigrad": self.record | {"format": FORMAT, "progress": rest}})
+        metadata = self._metadata | {
+            "shape": [progress.rows, *self._metadata["shape"][1:]],
+            "attributes": self._metadata["attributes"]
+            | {"unigrad": self.record | {"format": FORMAT, "progress": rest}},
+        }
+        disk.replace(self.path / "zarr.json", json.dumps(metadata, indent=2).encode())
+        disk.sync_folders([self.path])
 
 
-@contextmanager
-def claimed(out: Any) -> Iterator[Store]:
-    """The folder, made if need be and held against other runs."""
+def claim(out: Any) -> Store:
+    """The folder, made if need be and held against other runs until the block ends."""
     if not isinstance(out, str | os.PathLike) or not os.fspath(out) or "://" in os.fspath(out):
         raise ArgumentTypeError(f"out must be the path of a folder on this machine, got {out!r}.")
     path = Path(out).expanduser().absolute()
     with _writing(path):
-        if _recognise(path)[0].get("progress", {}).get("complete"):
-            lock = None  # Nothing more will be written, so the folder may be read-only.
-        else:
-            path.mkdir(parents=True, exist_ok=True)
-            lock = _lock(path)
-    try:
-        yield Store(path)
-    finally:
-        if lock:
-            lock.release()
+        # Nothing more is written to a complete folder, so it may be read-only.
+        if not _recognise(path)[0].get("progress", {}).get("complete"):
+            disk.sync_folders(disk.make_folder(path))
+            _lock(path)
+    return Store(path)
 
 
-def _lock(path: Path) -> Any:
+def _lock(path: Path) -> None:
     lock = filelock.FileLock(path / LOCK, timeout=0)
+    later_in_this_process(lock.release, force=True)
     try:
         lock.acquire()
     except filelock.Timeout:
@@ -122,7 +127,6 @@ def _lock(path: Path) -> Any:
             f"One run at a time may write to a folder, but another is writing to {path}. "
             "Wait for it, or choose another out."
         ) from None
-    return lock
 
 
 def _recognise(path: Path) -> tuple[dict[str, Any], dict[str, Any]]:
@@ -154,13 +158,15 @@ def _recognise(path: Path) -> tuple[dict[str, Any], dict[str, Any]]:
 
 
 def _layout(values: np.ndarray) -> dict[str, Any]:
-    """Uncompressed, as gradients hardly compress. A row that goes missing reads as NaN."""
+    """Uncompressed, as gradients hardly compress."""
     row = values.shape[1:]
     rows = min(_CHUNK_ROWS, max(1, _CHUNK_BYTES // max(1, math.prod(row) * values.itemsize)))
-    array = zarr.create_array(
-        {}, shape=(0, *row), chunks=(rows, *row), dtype=values.dtype, fill_value=math.nan, compressors=None
-    )
-    return array.metadata.to_dict() | {"shape": [0, *row]}
+    files: dict[str, Any] = {}
+    zarr.create_array(
+        files, shape=(0, *row), chunks=(rows, *row), dtype=values.dtype, fill_value=math.nan, zarr_format=3,
+        filters=None, serializer=zarr.codecs.BytesCodec(endian="little"), compressors=None,
+    )  # fmt: skip
+    return json.loads(files["zarr.json"].to_bytes())
 
 
 @contextmanager
@@ -171,5 +177,5 @@ def _writing(path: Path) -> Iterator[None]:
         raise StorageError(
             error.errno,
             f"Cannot write to {path}: {error.strerror or error}. "
-            "Make room or mend the cause, and run the same call again.",
+            "Make room or fix the cause, and run the same call again.",
         ) from error

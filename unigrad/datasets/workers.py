@@ -6,7 +6,6 @@ import io
 import os
 import pickle
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import ray
@@ -16,9 +15,10 @@ from unigrad import registry
 from unigrad.arguments.models import Models
 from unigrad.contract.backend import Backend
 from unigrad.datasets.batches import Batch, on_host
-from unigrad.datasets.cluster import connected
+from unigrad.datasets.cluster import connect
 from unigrad.datasets.job import Job, Rows, tolerance, weights, weights_checksum
 from unigrad.datasets.resume import agree, is_random
+from unigrad.datasets.undo import later_in_this_process
 from unigrad.errors import ArgumentError, ArgumentTypeError, UnigradError
 
 # A batch that kills its worker four times is not an accident.
@@ -50,27 +50,25 @@ class Worker:
         return self._job(batch)
 
 
-@contextmanager
 def ray_engine(
     job: Job, models: Models, checksum: str, first: Batch, workers: int = 2,
     ray_options: Mapping[str, Any] | None = None, worker_model: Callable[[], Any] | None = None,
-) -> Iterator[Callable[[Iterable[Batch]], Iterator[Rows]]]:  # fmt: skip
+) -> Callable[[Iterable[Batch]], Iterator[Rows]]:  # fmt: skip
+    """Its workers live until the block ends."""
     parcel, options = _pack(job, models, checksum, worker_model), _RAY_OPTIONS | dict(ray_options or {})
-    with connected(cpus=max(os.cpu_count() or 1, int(workers * options["num_cpus"]))):
-        reference = [ray.put(parcel)]
-        del parcel
-        actors = [ray.remote(Worker).options(**options).remote() for _ in range(_fitting(workers, options))]
-        pool = ActorPool(actors * _BATCHES_PER_WORKER)
+    connect(cpus=max(os.cpu_count() or 1, int(workers * options["num_cpus"])))
+    reference = [ray.put(parcel)]
+    del parcel
+    actors: list[Any] = []
+    later_in_this_process(lambda: list(map(ray.kill, actors)))
+    actors.extend(ray.remote(Worker).options(**options).remote() for _ in range(_fitting(workers, options)))
+    pool = ActorPool(actors * _BATCHES_PER_WORKER)
 
-        def engine(batches: Iterable[Batch]) -> Iterator[Rows]:
-            return _in_order(pool, lambda actor, batch: actor.rows.remote(reference, batch), iter(batches))
+    def engine(batches: Iterable[Batch]) -> Iterator[Rows]:
+        return _in_order(pool, lambda actor, batch: actor.rows.remote(reference, batch), iter(batches))
 
-        try:
-            _check_copy(job, first, next(engine([first])), tolerance(models))
-            yield engine
-        finally:
-            for actor in actors:
-                ray.kill(actor)
+    _check_copy(job, first, next(engine([first])), tolerance(models))
+    return engine
 
 
 def _in_order(pool: Any, submit: Callable[[Any, Batch], Any], batches: Iterator[Batch]) -> Iterator[Rows]:
