@@ -4,23 +4,26 @@ from typing import Any
 
 import tensorflow as tf
 
+from unigrad import cleanup
 from unigrad.contract.backend import Arrays, Differentiable, Gradients, Pullback, pull_mapped
 from unigrad.errors import Defeated
-from unigrad_tensorflow import graphs, repairs
+from unigrad_tensorflow import backward, graphs, private
 
 _POOLS, _FEW_ROWS = ("MaxPool", "MaxPool3D"), 32
 
 
 class TapePullback(Pullback):
     def __init__(self, fn: Differentiable, primals: Arrays, variables: Arrays) -> None:
-        self._tape = tape = tf.GradientTape(persistent=True, watch_accessed_variables=False)
         watched = []
 
         def watch(array: Any) -> Any:
             watched.append(_stand_in(tape, array))
             return watched[-1]
 
-        with tape:
+        with cleanup.Block():
+            private.keep_thread_state()
+            backward.expect()
+            self._tape = tape = private.start_tape()
             stand_ins = [_stand_in(tape, primal) for primal in primals]
             tape.watch(variables)
             outputs, self.aux = fn(stand_ins, variables, watch)
@@ -31,7 +34,7 @@ class TapePullback(Pullback):
         pairs = [(y, g) for y, g in zip(self.outputs, cotangents, strict=True) if g is not None]
         if not pairs or not self._sources:
             return [None] * len(self._sources)
-        return repairs.gradient(self._tape.gradient, [y for y, _ in pairs], self._sources, [g for _, g in pairs])
+        return backward.gradient(self._tape.gradient, [y for y, _ in pairs], self._sources, [g for _, g in pairs])
 
     def pull_many(self, cotangents: Gradients) -> Gradients:
         rows = next(g for g in cotangents if g is not None).shape[0]

@@ -12,15 +12,16 @@ from unigrad.contract.module import Module
 from unigrad.contract.taps import Tap
 from unigrad.errors import UnigradError, UnsupportedError
 from unigrad.grads import Grads
-from unigrad_tensorflow import graphs, kernels, namespace, private, repairs
+from unigrad_tensorflow import graphs, kernels, missing, namespace, private
 from unigrad_tensorflow.autograd import TapePullback
 from unigrad_tensorflow.compiling import Compiled
 from unigrad_tensorflow.grads import NestableGrads
 from unigrad_tensorflow.modules import TensorFlowModule
 from unigrad_tensorflow.tap import tap
 
-repairs.install()
 private.spare_from_autograph("unigrad", "unigrad_tensorflow", "optree")
+
+_NO_GRADIENT = ("gradient registry", "No gradient defined", "Gradient explicitly disabled")
 
 
 class TensorFlowBackend(Backend):
@@ -85,11 +86,8 @@ class TensorFlowBackend(Backend):
 
     def translate(self, error: Exception) -> UnigradError | None:
         text = str(error)
-        if isinstance(error, LookupError) and ("gradient registry" in text or "No gradient defined" in text):
-            return UnsupportedError(
-                f"Every operation on the way needs a derivative, but TensorFlow lacks one: {text} "
-                "Give it one with tf.custom_gradient, or cut the path there with tf.stop_gradient."
-            )
+        if isinstance(error, LookupError) and any(words in text for words in _NO_GRADIENT):
+            return missing.lacking(text)
         if isinstance(error, ValueError) and "DistributedVariable.handle is not available" in text:
             return UnsupportedError(
                 "TensorFlow differentiates a strategy's variables one replica at a time, but this call is directly "

@@ -1,13 +1,24 @@
 """Every private TensorFlow API that unigrad uses, and why."""
 
+import functools
+import inspect
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
 import tensorflow as tf
+from tensorflow.python import pywrap_tfe
 from tensorflow.python.autograph.core import config as autograph_config
-from tensorflow.python.eager import record
-from tensorflow.python.framework import op_callbacks, ops
+from tensorflow.python.eager import backprop, context, core, execute, record
+from tensorflow.python.eager import tape as tapes
+from tensorflow.python.eager.polymorphic_function import concrete_function
+from tensorflow.python.framework import op_callbacks, op_def_registry, ops
+from tensorflow.python.ops import custom_gradient
+
+from unigrad import cleanup
+from unigrad_tensorflow.patches import Wrap
+
+# Tapes
 
 
 def recording() -> bool:
@@ -15,15 +26,148 @@ def recording() -> bool:
     return record.could_possibly_record()
 
 
-def wrap_gradient(op_type: str, wrap: Callable[[Any], Any]) -> None:
-    """Replace an operation's gradient function by `wrap` of it. The public override is for graphs only."""
-    entry = ops._gradient_registry._registry[op_type]
-    entry["type"] = wrap(entry["type"])
+def start_tape() -> Any:
+    """A persistent tape that records until the block ends. An interrupt can leave `with tape` recording for good."""
+    tape = tf.GradientTape(persistent=True)
+    started: list[Any] = []
+    cleanup.later(lambda: started and pywrap_tfe.TFE_Py_TapeSetRemove(started.pop()))
+    started.append(pywrap_tfe.TFE_Py_TapeSetNew(True, False))
+    tape._tape = tapes.Tape(started[0])
+    return tape
 
 
 def skipped_inputs(op: Any) -> Any:
     """The positions of the inputs whose gradients the tape will throw away."""
     return getattr(op, "skip_input_indices", None) or ()
+
+
+def is_filler(cotangent: Any) -> bool:
+    """Whether the tape made these zeros for an output that nothing reads."""
+    return getattr(cotangent, "_is_zeros_tensor", False)
+
+
+def input_count(op: Any) -> int:
+    return len(op.inputs or op_def_registry.get(op.type).input_arg)
+
+
+def declared_inputs(op: Any) -> Iterator[tuple[str, Any]]:
+    """The name and dtype of each input, which a tape may have dropped. Nothing for calls, loops and branches."""
+    arguments = getattr(op_def_registry.get(op.type), "input_arg", ())
+    if not any(argument.type_list_attr for argument in arguments):
+        for argument in arguments:
+            dtype = tf.as_dtype(argument.type or op.get_attr(argument.type_attr))
+            yield from [(argument.name, dtype)] * (op.get_attr(argument.number_attr) if argument.number_attr else 1)
+
+
+def keeping_inputs(applies: Callable[[str], bool], backward_of: Callable[[Any], Any]) -> list[Wrap]:
+    """Record some types of operation with all their inputs. The tape's list of those to drop is compiled in."""
+
+    def run(native: Any) -> Any:
+        def fast_path(*args: Any) -> Any:
+            if applies(args[1]):
+                raise core._FallbackException
+            return native(*args)
+
+        return fast_path
+
+    def note(native: Any) -> Any:
+        def record_gradient(op_type: str, inputs: Any, attrs: Any, outputs: Any) -> None:
+            if not applies(op_type):
+                return native(op_type, inputs, attrs, outputs)
+            op = backprop._MockOp(attrs, list(inputs), list(outputs), op_type, None)
+            return record.record_operation(op_type, outputs, op.inputs, backward_of(op))
+
+        return record_gradient
+
+    return [(pywrap_tfe, "TFE_Py_FastPathExecute", run), (execute, "record_gradient", note)]
+
+
+# Gradient functions. The public override is for graphs only, and for operations that are yet to be made.
+
+GRADIENTS = ops._gradient_registry
+
+
+def gradient_wraps(lookup: Any, build_backward: Any, custom: Any) -> list[Wrap]:
+    """Wrap the search for a gradient function, the making of a function's backward pass, and a custom gradient."""
+    return [
+        (type(GRADIENTS), "lookup", lookup),
+        (concrete_function._TapeGradientFunctions, "forward", build_backward),
+        (custom_gradient, "_eager_mode_decorator", custom),
+        (custom_gradient, "_graph_mode_decorator", custom),
+    ]
+
+
+def separate_backward_passes(on_tape: Callable[[], bool], in_graph: Callable[[], bool]) -> list[Wrap]:
+    """A `tf.function` caches its backward passes. While a condition holds, it uses caches of unigrad's instead."""
+
+    def cache(name: str, is_ours: Callable[[], bool], _: None) -> property:
+        return property(
+            lambda owner: vars(owner).setdefault(f"_unigrad{name}" if is_ours() else name, {}),
+            lambda owner, value: vars(owner).update({name: value}),
+        )
+
+    caches = [
+        (concrete_function.ConcreteFunction, "_first_order_tape_functions", on_tape),
+        (concrete_function.ConcreteFunction, "_higher_order_tape_functions", on_tape),
+        (concrete_function._DelayedRewriteGradientFunctions, "_cached_function_pairs", in_graph),
+    ]
+    return [(kind, name, functools.partial(cache, name, is_ours)) for kind, name, is_ours in caches]
+
+
+def gradient_of(op: Any, *cotangents: Any) -> Any:
+    function = GRADIENTS.lookup(op.type)
+    return [None] * len(op.inputs) if function is None else function(op, *cotangents)
+
+
+def is_tensorflows(function: Any) -> bool:
+    """Not by `__module__`, which a user's wrapper may have copied."""
+    return getattr(function, "__globals__", {}).get("__name__", "").startswith("tensorflow.")
+
+
+def recomputed(function: Any) -> Callable[..., Any] | None:
+    """The user's function, if this is what `tf.recompute_grad` hands to `tf.custom_gradient` for it."""
+    if getattr(function, "__qualname__", "") != "recompute_grad.<locals>.inner":
+        return None
+    plain = _closed_over(function, "f")
+    return functools.partial(plain, function.__self__) if inspect.ismethod(function) else plain
+
+
+def recomputes(name: str, gradient_function: Any) -> bool:
+    """Whether `tf.recompute_grad` registered this gradient function for a graph."""
+    if not name.startswith("CustomGradient"):
+        return False
+    own = _closed_over(_closed_over(gradient_function, "tape_grad_fn"), "grad_fn")
+    return getattr(own, "__qualname__", "").startswith("recompute_grad.<locals>.inner.<locals>.grad_wrapper")
+
+
+def _closed_over(function: Any, name: str) -> Any:
+    names = function.__code__.co_freevars if hasattr(function, "__code__") else ()
+    return function.__closure__[names.index(name)].cell_contents if name in names else None
+
+
+# A thread's scopes
+
+
+def keep_thread_state() -> None:
+    """Until the block ends. TensorFlow's own `with` blocks stay open if an interrupt comes as they begin or end."""
+    eager = context.context()
+    own = eager._thread_local_data
+    stacks = [(stack, stack[:]) for stack in (ops._default_graph_stack.stack, eager.context_switches.stack)]
+    values = [(name, getattr(own, name)) for name in ("is_eager", "scope_name", "device_name", "device_spec")]
+    stopped = pywrap_tfe.TFE_Py_TapeSetIsStopped()
+
+    def restore() -> None:
+        for stack, items in stacks:
+            stack[:] = items
+        for name, value in values:
+            setattr(own, name, value)
+        if not stopped:
+            pywrap_tfe.TFE_Py_TapeSetRestartOnThread()
+
+    cleanup.later(restore)
+
+
+# Graphs
 
 
 def spare_from_autograph(*packages: str) -> None:

@@ -1,26 +1,16 @@
-"""Gradient functions that replace TensorFlow's during unigrad's own backward passes, and nowhere else."""
+"""Gradient functions that stand in for TensorFlow's in unigrad's own backward passes.
+
+Each is `rule(native, op, *cotangents)`, where `native` is TensorFlow's function, or `None`.
+"""
 
 import functools
-import threading
 from collections.abc import Callable
 from typing import Any
 
 import tensorflow as tf
 
 from unigrad.contract.taps import contraction_equation
-from unigrad_tensorflow import private
-
-_thread = threading.local()
-
-
-def gradient(native: Any, outputs: list[Any], sources: list[Any], cotangents: list[Any]) -> list[Any]:
-    """`tape.gradient` or `tf.gradients` under these rules, with dense results."""
-    before, _thread.pulling = getattr(_thread, "pulling", False), True
-    try:
-        gradients = native(outputs, sources, cotangents)
-    finally:
-        _thread.pulling = before
-    return [tf.convert_to_tensor(g) if isinstance(g, tf.IndexedSlices) else g for g in gradients]
+from unigrad_tensorflow import images, private
 
 
 def _flat(native: Any, op: Any, g: Any) -> Any:
@@ -28,14 +18,14 @@ def _flat(native: Any, op: Any, g: Any) -> Any:
     return [tf.zeros_like(g)]
 
 
-def _convolution(for_images: Any, for_kernel: Any, names: tuple[str, ...], native: Any, op: Any, g: Any) -> Any:
+def _convolution(for_inputs: Any, for_kernel: Any, names: tuple[str, ...], native: Any, op: Any, g: Any) -> Any:
     """TensorFlow computes both gradients where the tape wants one, and fails on a default `data_format`."""
     skipped = private.skipped_inputs(op)
-    images, kernel = op.inputs
+    inputs, kernel = op.inputs
     options = {name: op.get_attr(name) for name in ("strides", "padding", "dilations", "data_format", *names)}
     return [
-        None if 0 in skipped else for_images(tf.shape(images), kernel, g, options),
-        None if 1 in skipped else for_kernel(images, tf.shape(kernel), g, options),
+        None if 0 in skipped else for_inputs(tf.shape(inputs), kernel, g, options),
+        None if 1 in skipped else for_kernel(inputs, tf.shape(kernel), g, options),
     ]
 
 
@@ -43,9 +33,9 @@ def _raw(op: Any, *names: str) -> Callable[..., Any]:
     return lambda a, b, g, options: op(**dict(zip(names, (a, b), strict=True)), out_backprop=g, **options)
 
 
-def _convolution_rule(for_images: Any, for_kernel: Any, *names: str) -> Any:
-    images, kernel = _raw(for_images, "input_sizes", "filter"), _raw(for_kernel, "input", "filter_sizes")
-    return functools.partial(_convolution, images, kernel, names)
+def _convolution_rule(for_inputs: Any, for_kernel: Any, *names: str) -> Any:
+    inputs, kernel = _raw(for_inputs, "input_sizes", "filter"), _raw(for_kernel, "input", "filter_sizes")
+    return functools.partial(_convolution, inputs, kernel, names)
 
 
 def _bias(native: Any, op: Any, g: Any) -> Any:
@@ -73,65 +63,102 @@ def _einsum(native: Any, op: Any, g: Any) -> Any:
     return native(op, g)
 
 
-def _warp(native: Any, op: Any, g: Any) -> Any:
-    """TensorFlow warps the cotangent back, which is only near the gradient. This adds it where it was read."""
-    images, transforms = op.inputs[:2]
-    count, height, width, channels = tf.unstack(tf.shape(images))
-    # Warping an image of coordinates shows where each output pixel read, and how much of that was not filling.
-    ys, xs = tf.meshgrid(tf.range(height), tf.range(width), indexing="ij")
-    grid = tf.cast(tf.stack([ys, xs, tf.ones_like(ys)], -1), tf.float32)
-    warped = tf.raw_ops.ImageProjectiveTransformV3(
-        images=tf.broadcast_to(grid, (count, height, width, 3)),
-        transforms=transforms,
-        output_shape=tf.shape(g)[1:3],
-        fill_value=0.0,
-        interpolation=op.get_attr("interpolation"),
-        fill_mode=op.get_attr("fill_mode"),
-    )
-    y, x, share = tf.unstack(warped, 3, -1)
-    first_row, total = height * tf.range(count)[:, None, None], 0
-    for row, row_weight in _neighbours(tf.math.divide_no_nan(y, share), height):
-        for column, column_weight in _neighbours(tf.math.divide_no_nan(x, share), width):
-            weight = tf.cast(share * row_weight * column_weight, g.dtype)[..., None]
-            total += tf.math.unsorted_segment_sum(
-                g * weight, (first_row + row) * width + column, count * height * width
-            )
-    gradient = tf.ensure_shape(tf.reshape(total, (count, height, width, channels)), images.shape)
-    return [gradient] + [None] * (len(op.inputs) - 1)
+def _cross_entropy(native: Any, op: Any, g: Any, g_of_difference: Any) -> Any:
+    """TensorFlow takes the kernel's second output, `softmax - labels`, as if every row of labels summed to one."""
+    logits, labels = op.inputs
+    softmax, g = tf.nn.softmax(logits), g[:, None]
+    total = tf.reduce_sum(labels + tf.zeros_like(logits), -1, keepdims=True)
+    for_logits, for_labels = g * (softmax * total - labels), -g * tf.nn.log_softmax(logits)
+    if g_of_difference is not None and not private.is_filler(g_of_difference):
+        for_logits += softmax * (g_of_difference - tf.reduce_sum(softmax * g_of_difference, -1, keepdims=True))
+        for_labels -= g_of_difference
+    return [_unbroadcast(for_logits, logits), _unbroadcast(for_labels, labels)]
 
 
-def _neighbours(place: Any, size: Any) -> list[tuple[Any, Any]]:
-    """The two indices that linear interpolation reads, each with its weight."""
-    below = tf.floor(place)
-    pairs = ((below, 1 - (place - below)), (below + 1, place - below))
-    return [(tf.clip_by_value(tf.cast(index, tf.int32), 0, size - 1), weight) for index, weight in pairs]
+def _unbroadcast(g: Any, x: Any) -> Any:
+    if g.shape.is_fully_defined() and g.shape == x.shape:
+        return g
+    axes = tf.raw_ops.BroadcastGradientArgs(s0=tf.shape(x), s1=tf.shape(g))[0]
+    return tf.reshape(tf.reduce_sum(g, axes), tf.shape(x))
 
 
-def _during_pulls(rule: Any, native: Any) -> Any:
-    def gradient_function(op: Any, *cotangents: Any) -> Any:
-        if getattr(_thread, "pulling", False):
-            return rule(native, op, *cotangents)
-        return [None] * len(op.inputs) if native is None else native(op, *cotangents)
+def _batch_norm(native: Any, op: Any, g: Any, *others: Any) -> Any:
+    """TensorFlow leaves out the statistics, both those that go in and those that come out."""
+    x, scale, _, mean, variance = op.inputs
+    g = tf.zeros_like(x) if g is None else g
+    layout = op.get_attr("data_format")
+    rank, first = len(layout), layout.startswith(b"NC")
+    axes = [axis for axis in range(rank) if axis != (1 if first else rank - 1)]
+    g_mean, g_variance = (None if h is None or private.is_filler(h) else h for h in others[:2])
 
-    return gradient_function
+    def spread(vector: Any) -> Any:
+        return tf.reshape(vector, [-1, *[1] * (rank - 2)]) if first else vector
+
+    if op.get_attr("is_training"):
+        gradients, share = list(native(op, g, *others)), op.get_attr("exponential_avg_factor")
+        gradients[3:] = [tf.zeros_like(mean), tf.zeros_like(variance)]
+        if g_mean is not None or g_variance is not None:
+            wide = tf.cast(x, scale.dtype)
+            count = tf.cast(tf.size(x) // tf.size(scale), scale.dtype)
+            slopes = 1 / count, 2 * (wide - tf.reduce_mean(wide, axes, keepdims=True)) / tf.maximum(count - 1, 1)
+            for position, h, slope in zip((3, 4), (g_mean, g_variance), slopes, strict=True):
+                if h is not None:
+                    gradients[0] += tf.cast(share * spread(h) * slope, x.dtype)
+                    gradients[position] = gradients[position] if share == 1 else (1 - share) * h
+        return gradients
+    if {3, 4}.issubset(private.skipped_inputs(op)):
+        return native(op, g, *others)
+    wide, inverse = tf.cast(g, scale.dtype), tf.math.rsqrt(variance + op.get_attr("epsilon"))
+    for_offset = tf.reduce_sum(wide, axes)
+    for_scale = tf.reduce_sum(wide * (tf.cast(x, scale.dtype) - spread(mean)), axes) * inverse
+    return [
+        tf.cast(wide * spread(scale * inverse), x.dtype),
+        for_scale,
+        for_offset,
+        -for_offset * scale * inverse + (0 if g_mean is None else g_mean),
+        -for_scale * scale * inverse**2 / 2 + (0 if g_variance is None else g_variance),
+    ]
 
 
-@functools.cache
-def install() -> None:
-    raw = tf.raw_ops
-    rules = {
-        **dict.fromkeys(("Round", "Rint", "Floor", "Ceil"), _flat),
-        "Conv2D": _convolution_rule(raw.Conv2DBackpropInput, raw.Conv2DBackpropFilter, "explicit_paddings"),
-        "Conv3D": _convolution_rule(raw.Conv3DBackpropInputV2, raw.Conv3DBackpropFilterV2),
-        "DepthwiseConv2dNative": _convolution_rule(
-            raw.DepthwiseConv2dNativeBackpropInput,
-            raw.DepthwiseConv2dNativeBackpropFilter,
-            "explicit_paddings",
-        ),
-        **dict.fromkeys(("ImageProjectiveTransformV2", "ImageProjectiveTransformV3"), _warp),
-        "BiasAdd": _bias,
-        "BatchMatMulV2": _batch_matmul,
-        "Einsum": _einsum,
-    }
-    for op_type, rule in rules.items():
-        private.wrap_gradient(op_type, functools.partial(_during_pulls, rule))
+def _pad(native: Any, op: Any, g: Any) -> Any:
+    """TensorFlow leaves out the value that is padded with."""
+    for_x, *others = native(op, g)
+    if 2 not in private.skipped_inputs(op):
+        is_padding = tf.pad(tf.zeros_like(for_x), op.inputs[1], constant_values=1)
+        others = [None, tf.reduce_sum(g * is_padding)]
+    return [for_x, *others]
+
+
+def _range(native: Any, op: Any, g: Any) -> Any:
+    return [tf.reduce_sum(g), tf.zeros((), g.dtype), tf.reduce_sum(g * tf.cast(tf.range(tf.size(g)), g.dtype))]
+
+
+RULES: dict[str, Callable[..., Any]] = {
+    **dict.fromkeys(("Round", "Rint", "Floor", "Ceil"), _flat),
+    "Conv2D": _convolution_rule(tf.raw_ops.Conv2DBackpropInput, tf.raw_ops.Conv2DBackpropFilter, "explicit_paddings"),
+    "Conv3D": _convolution_rule(tf.raw_ops.Conv3DBackpropInputV2, tf.raw_ops.Conv3DBackpropFilterV2),
+    "DepthwiseConv2dNative": _convolution_rule(
+        tf.raw_ops.DepthwiseConv2dNativeBackpropInput,
+        tf.raw_ops.DepthwiseConv2dNativeBackpropFilter,
+        "explicit_paddings",
+    ),
+    "BiasAdd": _bias,
+    "BatchMatMulV2": _batch_matmul,
+    "Einsum": _einsum,
+    "SoftmaxCrossEntropyWithLogits": _cross_entropy,
+    **dict.fromkeys(("FusedBatchNorm", "FusedBatchNormV2", "FusedBatchNormV3"), _batch_norm),
+    "PadV2": _pad,
+    "Range": _range,
+    **dict.fromkeys(("ImageProjectiveTransformV2", "ImageProjectiveTransformV3"), images.warp),
+    **{
+        f"{name}Grad": functools.partial(images.resize_again, getattr(tf.raw_ops, name))
+        for name in ("ResizeBilinear", "ResizeBicubic", "ResizeNearestNeighbor")
+    },
+    "ScaleAndTranslateGrad": images.scale_again,
+    "CropAndResizeGradImage": images.crop_again,
+    "ResizeArea": images.area,
+    "HSVToRGB": images.hsv_to_rgb,
+    "RGBToHSV": images.rgb_to_hsv,
+}
+# These rules read inputs that TensorFlow's own do not, and that a tape therefore drops.
+NEED_INPUTS = frozenset(("SoftmaxCrossEntropyWithLogits", "ResizeBilinearGrad", "HSVToRGB"))

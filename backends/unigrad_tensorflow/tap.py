@@ -6,10 +6,10 @@ from typing import Any
 
 import tensorflow as tf
 
+from unigrad import cleanup
 from unigrad.contract.backend import Array, Arrays, Gradients, OneSample, pull_mapped
 from unigrad.contract.taps import Tap
-from unigrad_tensorflow import graphs
-from unigrad_tensorflow.repairs import gradient
+from unigrad_tensorflow import backward, graphs
 from unigrad_tensorflow.rules import Finder, Use, direct
 
 
@@ -21,7 +21,9 @@ def tap(
     def one_sample(sample: Arrays) -> Arrays:
         graph = tf.compat.v1.get_default_graph()
         start = len(graph.get_operations())
-        objective, aux = fn(sample, variables)
+        with cleanup.Block():
+            backward.expect()
+            objective, aux = fn(sample, variables)
         finder = Finder(graph.get_operations()[start:]) if rules else None
         uses = [(position, use) for position, v in enumerate(variables) for use in _uses(graph, finder, v)]
         cotangents = _pull_each(objective, [use for _, use in uses])
@@ -61,7 +63,7 @@ def _pull_each(objective: Array, uses: list[Use]) -> list[Array | None]:
 
     def pull(cotangents: Gradients) -> Gradients:
         # Not a tape: that makes a loop return its intermediates in a form that cannot be vectorised.
-        gradients = gradient(tf.gradients, [objective], [use.output for use in uses], cotangents)
+        gradients = backward.gradient(tf.gradients, [objective], [use.output for use in uses], cotangents)
         return [None if g is None else _shaped(g, use.shape) for g, use in zip(gradients, uses, strict=True)]
 
     count = objective.shape[0]

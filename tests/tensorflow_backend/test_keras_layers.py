@@ -45,7 +45,7 @@ LAYERS = {
         f"Random{kind}": ((0.3,), [IMAGE])
         for kind in (
             *("Brightness", "ColorDegeneration", "Contrast", "Erasing", "GaussianBlur", "Grayscale", "Invert"),
-            *("Perspective", "Rotation", "Sharpness", "Shear", "Zoom", "ElasticTransform"),
+            *("Perspective", "Rotation", "Sharpness", "Shear", "Zoom", "ElasticTransform", "Hue", "Saturation"),
         )
     },
     **{name: ((), [IMAGE]) for name in ("AutoContrast", "CutMix", "MixUp", "RandomFlip", "RandomColorJitter")},
@@ -78,7 +78,7 @@ LAYERS = {
 QUICK = ("BatchNormalization", "Conv2D", "Dropout", "Embedding")
 # TensorFlow or Keras computes these in float32 only.
 SINGLE = ("AveragePooling3D", "MaxPooling3D", "AdaptiveAveragePooling3D", "AdaptiveMaxPooling3D", "Resizing")
-SINGLE += ("MelSpectrogram", "RandomRotation", "RandomShear", "RandomTranslation", "RandomZoom")
+SINGLE += ("MelSpectrogram", "RandomHue", "RandomRotation", "RandomShear", "RandomTranslation", "RandomZoom")
 
 
 @pytest.fixture
@@ -156,12 +156,6 @@ def test_layer(name, training, precision):
         for i in range(2):
             expected = ug.param_grad(layer, tuple(x[i : i + 1] for x in xs), loss=loss).flatten()
             np.testing.assert_allclose(rows[i], expected, atol=1e-9)
-
-
-@pytest.mark.parametrize("name", ["RandomHue", "RandomSaturation"])
-def test_a_layer_without_a_native_gradient_raises(name):
-    with pytest.raises(ug.DisconnectedError):
-        ug.input_grad(getattr(layers, name)(0.3), tf.ones((1, *IMAGE)), training=True)
 
 
 @pytest.mark.parametrize("interpolation", ["nearest", "bilinear"])

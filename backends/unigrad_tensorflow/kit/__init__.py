@@ -14,6 +14,7 @@ import tensorflow as tf
 from unigrad.conformance import nets
 from unigrad.conformance.kit import Function, Kit
 from unigrad.conformance.nets import EPSILON, LayerWeights, Net, Scope, Weights
+from unigrad_tensorflow.kit.pitfalls import EXTRAS
 
 
 @tf.custom_gradient
@@ -208,6 +209,7 @@ class TensorFlowKit(Kit):
     dtypes = ("float16", "bfloat16", "complex64")
     transforms: ClassVar = {"function": tf.function, "while_loop": _in_while_loop}
     differentiators: ClassVar = {"tape": _tape, "tape_in_function": lambda function: tf.function(_tape(function))}
+    extras = EXTRAS
     lazy_dense = keras.layers.Dense
     quick_stride = 2
     ops = OPS
