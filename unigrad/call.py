@@ -4,13 +4,12 @@ from __future__ import annotations
 
 import copy
 from collections.abc import Callable, Hashable, Sequence
-from contextlib import ExitStack
 from contextvars import ContextVar
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from unigrad import arrays, nests
+from unigrad import arrays, cleanup, nests, rollback
 from unigrad.arguments import losses, masks
 from unigrad.arguments.dispatch import choose_backend
 from unigrad.arguments.inputs import Data
@@ -74,33 +73,46 @@ class Call:
         self._provisional: list[Provisional] | None = None  # While a step is being compiled.
 
     def __enter__(self) -> Call:
-        backend, data = self.backend, self.data
-        self.graph = self._create_graph or _inside_call.get() or backend.transforming()
-        with ExitStack() as stack:
-            stack.enter_context(backend.scope(False))
-            stack.callback(_inside_call.reset, _inside_call.set(True))
-            self._adapt()
-            if self.models.has_host_doubles:
-                stack.enter_context(backend.scope(True))
-                self._adapt()
-            first_input = data.like
-            unbuilt = next((module.unbuilt_dtype for module in self.models.modules if module.unbuilt), None)
-            if data.choose_dtype(self._arrays, unbuilt):
-                stack.enter_context(backend.scope(True))
-                self.trail.plain = False
-            if data.like is not None:
-                stack.enter_context(backend.beside(data.like if first_input is None else first_input))
-            self._convert()
-            if unbuilt:
-                self._build()
-            self.models.check_flags(self.training, self.update_state)
-            self._guarded, self._ended, self._guards = False, False, stack.enter_context(ExitStack())
-            self._stack = stack.pop_all()
+        self._enclosed = _inside_call.get() or self.backend.transforming()
+        self.graph = self._create_graph or self._enclosed
+        self._guards: cleanup.Block | None = None
+        self._block = cleanup.Block()
+        self._block.__enter__()
+        try:
+            self._bind()
+        except BaseException:
+            self._block.__exit__()
+            raise
         return self
 
+    def _bind(self) -> None:
+        backend, data = self.backend, self.data
+        cleanup.enter(backend.scope(False))
+        cleanup.later(_inside_call.set, _inside_call.get())
+        _inside_call.set(True)
+        self._adapt()
+        if self.models.has_host_doubles:
+            cleanup.enter(backend.scope(True))
+            self._adapt()
+        first_input = data.like
+        unbuilt = next((module.unbuilt_dtype for module in self.models.modules if module.unbuilt), None)
+        if data.choose_dtype(self._arrays, unbuilt):
+            cleanup.enter(backend.scope(True))
+            self.trail.plain = False
+        if data.like is not None:
+            cleanup.enter(backend.beside(data.like if first_input is None else first_input))
+        self._convert()
+        if unbuilt:
+            self._build()
+        self.models.check_flags(self.training, self.update_state)
+
     def __exit__(self, kind: Any, error: BaseException | None, traceback: Any) -> None:
-        self._stack.close()
-        self._guarded, self._ended = False, True
+        try:
+            self._unguard()
+            if isinstance(error, rollback.FirstWrite):
+                rollback.initialise(self.models, self._trial, error)
+        finally:
+            self._block.__exit__()
         native = isinstance(error, Exception) and not isinstance(error, UnigradError)
         if native and (translated := self.backend.translate(error)):  # type: ignore[arg-type]
             raise translated from error
@@ -136,12 +148,21 @@ class Call:
 
     def _build(self) -> None:
         """Lazy layers make their weights in a first pass."""
-        with ExitStack() as stack:
-            for module in self.models.modules:
-                stack.enter_context(module.guard(self.training))
-            self._run(self.point, None)
+        written = self._trial(self._arrays)
         self._adapt()
+        if written:
+            rollback.initialise(self.models, self._trial, rollback.FirstWrite(written, written))
+            self._adapt()
         self.data.choose_dtype(self._arrays)
+
+    def _trial(self, arrays: Arrays) -> rollback.Written:
+        """What a plain pass on the whole batch would change."""
+        self.guard()
+        try:
+            self._run(Point(self.data.leaves, arrays), None, "ignore")
+            return self._rollback.written(arrays)
+        finally:
+            self._unguard()
 
     @property
     def point(self) -> Point:
@@ -149,24 +170,32 @@ class Call:
 
     def guard(self) -> None:
         """Protect the model from here to `finish`. A compiled step runs none of its code, and is spared this."""
-        if not self._guarded:
-            self._guarded, self.trail.plain = True, False
+        if not self._guards:
+            self._guards, self.trail.plain = cleanup.Block(), False
+            self._guards.__enter__()
             for module in self.models.modules:
-                self._guards.enter_context(module.guard(self.training))
+                cleanup.enter(module.guard(self.training))
+            self._rollback = rollback.Rollback(self.models, self._arrays, self.graph)
+
+    def _unguard(self) -> None:
+        guards, self._guards = self._guards, None
+        if guards:
+            guards.__exit__()
 
     def staged(self, fn: Callable[..., Any], point: Point, *static: Hashable) -> Any:
         """`fn(self, point, *static)`, compiled if the call is prepared. It returns a nest of arrays."""
 
         def run(point: Point, provisional: list[Provisional] | None = None) -> Any:
+            # A guard must not outlast the trace that it began in. A compiler may also trace again for a later call.
+            traced_guard = not self._guards and provisional is not None
             self.guard()
             self._provisional = provisional
             try:
                 return fn(self, point, *static)
             finally:
                 self._provisional = None
-                if self._ended:  # A compiler has traced it again, for a later call.
-                    self._guarded = False
-                    self._guards.close()
+                if traced_guard:
+                    self._unguard()
 
         if not self.prepared or self.graph:
             return run(point)
@@ -207,7 +236,7 @@ class Call:
         seen = Seen(Value(None, output) if self.with_value else None, state, None, Layout(structure, positions))
         return [leaves[i] for i in positions], seen
 
-    def _run(self, point: Point, on_layer: LayerHook | None) -> tuple[Any, dict[int, Array]]:
+    def _run(self, point: Point, on_layer: LayerHook | None, on_write: str = "") -> tuple[Any, dict[int, Array]]:
         capture = None if self.output is None else LayerCapture(self.models, [self.output])
         inputs = self._protected(point.leaves[: self.data.inputs.stop])
         if self.data.masks:
@@ -216,7 +245,8 @@ class Call:
         hook = capture or on_layer
         # A model in a `Functional` can be chosen like a layer.
         run = Run(self.training, point.sample, hook, self.update_state, isinstance(hook, LayerCapture))
-        output, state = self.models.run(point.arrays, run, args, kwargs)
+        on_write = on_write or ("rewind" if self._enclosed else "restart")
+        output, state = self._rollback.run(lambda: self.models.run(point.arrays, run, args, kwargs), on_write)
         if capture:
             (output,) = capture.activations().values()
         slots = self.models.slots
@@ -282,7 +312,7 @@ class Call:
         """The last step of a call, once nothing else can fail: keep the state, and add the value."""
         backend = self.backend
         self.check_labels(seen)
-        self._guards.close()
+        self._unguard()
         self.trail.plain &= not (seen.state or self.with_value or self.graph)
         if seen.state:
             state = backend.release(list(seen.state.values()), False)

@@ -10,6 +10,7 @@ import os
 import threading
 from collections import defaultdict
 from collections.abc import Callable
+from contextlib import AbstractContextManager, ExitStack
 from typing import Any, ParamSpec, TypeVar
 
 P = ParamSpec("P")
@@ -22,6 +23,15 @@ _pending: defaultdict[int, list[Callable[[], object]]] = defaultdict(list)  # By
 def later(undo: Callable[..., object], /, *args: Any, **kwargs: Any) -> None:
     """Call this before a change. `undo` must do no harm if the change was never made, or if it runs twice."""
     _pending[threading.get_ident()].append(functools.partial(undo, *args, **kwargs))
+
+
+def enter(context: AbstractContextManager[T]) -> T:
+    """Stay in a context until the block ends."""
+    stack = ExitStack()
+    later(stack.close)
+    entered = stack.enter_context(context)
+    later(stack.close)  # Ahead of whatever the context has noted itself.
+    return entered
 
 
 def patch(owner: Any, name: str, value: Any) -> None:
@@ -75,16 +85,18 @@ def protected(function: Callable[P, T]) -> Callable[P, T]:
 
 
 def _unwind(pending: list[Callable[[], object]], depth: int) -> None:
-    while len(pending) > depth:
+    while (last := len(pending) - 1) >= depth:
+        undo = pending[last]
         try:
-            pending[-1]()
+            undo()
         except BaseException:
+            del pending[last:]
             try:
-                pending.pop()()  # One more try: it may have been interrupted.
+                undo()  # One more try: it may have been interrupted.
             finally:
                 _unwind(pending, depth)
             raise
-        pending.pop()
+        del pending[last:]
 
 
 class Lock:

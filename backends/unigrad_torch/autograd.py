@@ -5,13 +5,13 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
-from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.overrides import TorchFunctionMode
 
+from unigrad import cleanup
 from unigrad.contract.backend import Arrays, Differentiable, Gradients, Pullback, pull_mapped
-from unigrad.errors import UnsupportedError
-from unigrad_torch import private
-from unigrad_torch.repairs import repairs
+from unigrad.errors import Defeated, UnsupportedError
+from unigrad_torch import higher_order, private, settings
+from unigrad_torch.repairs import Repairs
 
 
 def substituted(value: Any, replace: Callable[[Any], Any]) -> Any:
@@ -41,18 +41,19 @@ def stand_in(tensor: Any, graph: bool) -> Any:
     return (tensor.clone() if tensor.is_inference() else tensor).detach().requires_grad_()
 
 
-class recording:
+class Recording(Repairs):
     """Gradient mode, with frozen variables thawed, so that no use of them goes unrecorded."""
 
-    def __init__(self, variables: Arrays) -> None:
+    def __init__(self, variables: Arrays, graph: bool) -> None:
         self._frozen = [x for x in variables if not x.requires_grad and not x.is_inference()]
+        self._graph = graph
 
     def __enter__(self) -> None:
-        self._enabled = torch.is_grad_enabled()
+        super().__enter__()
+        cleanup.later(self._set, torch.is_grad_enabled(), False)
         self._set(True, True)
-
-    def __exit__(self, *error: object) -> None:
-        self._set(self._enabled, False)
+        if self._graph:
+            higher_order.twice_differentiable()
 
     def _set(self, enabled: bool, thawed: bool) -> None:
         torch.set_grad_enabled(enabled)
@@ -80,8 +81,12 @@ def escapes(outputs: Arrays, variables: Arrays, values: Arrays, since: int = 0) 
     return any(id(getattr(node, "variable", None)) in leaves for node in nodes(outputs, since, values))
 
 
-def pull_stacked(pull: Callable[[Gradients], Gradients], cotangents: Gradients) -> Gradients:
-    with private.quiet_vmap():
+def pull_stacked(pull: Callable[[Gradients], Gradients], cotangents: Gradients, passed: Iterator[Any]) -> Gradients:
+    """`passed` are the nodes on the way."""
+    if any(node.name().startswith("CdistBackward") for node in passed):
+        raise Defeated("torch vectorises the backward pass of cdist wrongly")
+    with cleanup.Block():
+        settings.quiet_vmap()
         return pull_mapped(lambda fn, batch: torch.func.vmap(fn, randomness="same")(batch), pull, cotangents)
 
 
@@ -96,14 +101,11 @@ class GraphPullback(Pullback):
             primals = [stand_in(x, graph) for x in primals]
             values = variables if in_place else [stand_in(x, graph) for x in variables]
         self._targets, self._since = [*primals, *values], private.next_node_number()
-        with recording(variables), repairs():
+        with Recording(variables, graph):
             if in_place:
                 self.outputs, self.aux = fn(primals, values, self._watch)
                 return
-            with (
-                Substitution(variables, values) if variables else contextlib.nullcontext(),
-                twice_differentiable(graph),
-            ):
+            with Substitution(variables, values) if variables else contextlib.nullcontext():
                 self.outputs, self.aux = fn(primals, values, self._watch)
         if variables and escapes(self.outputs, variables, self._targets, self._since):
             raise UnsupportedError(
@@ -116,92 +118,54 @@ class GraphPullback(Pullback):
         return self._targets[-1]
 
     def pull(self, cotangents: Gradients) -> Gradients:
-        pairs = [(y, v) for y, v in zip(self.outputs, cotangents, strict=True) if v is not None and y.requires_grad]
-        if not pairs or not self._targets:
-            return [None] * len(self._targets)
-        outputs, vectors = zip(*pairs, strict=True)
-        with recording(self._variables), self._second_order_checks(), twice_differentiable(self._graph):
-            # The graph is retained because closures may share parts of it with the caller's.
-            gradients = torch.autograd.grad(
-                outputs, self._targets, vectors, retain_graph=True, create_graph=self._graph, allow_unused=True
-            )
-        return [g if g is None or g.layout == torch.strided else g.to_dense() for g in gradients]
+        checks = higher_order.checked(self._nodes()) if self._graph else contextlib.nullcontext()
+        with checks, Recording(self._variables, self._graph):
+            return _gradients(self.outputs, self._targets, cotangents, self._graph)
 
     def pull_many(self, cotangents: Gradients) -> Gradients:
-        with recording(self._variables):  # Thawing is refused under `vmap`.
-            return pull_stacked(self.pull, cotangents)
+        with Recording(self._variables, False):  # Thawing is refused under `vmap`.
+            return pull_stacked(self.pull, cotangents, self._nodes())
 
-    def _second_order_checks(self) -> Any:
-        if not self._graph:
-            return contextlib.nullcontext()
-        stack = contextlib.ExitStack()
-        for node in nodes(self.outputs, self._since, self._targets):
-            if isinstance(node, torch.autograd.function.BackwardCFunction):
-                stack.enter_context(node.register_prehook(_make_recorded))
-                stack.enter_context(node.register_hook(_require_recorded(node.name())))
-        return stack
-
-
-def _make_recorded(cotangents: Sequence[Any]) -> tuple[Any, ...]:
-    """So that a backward rule which is differentiable shows it in its results."""
-    if private.transforms_active():
-        return tuple(cotangents)
-    return tuple(c if c is None or c.requires_grad else stand_in(c, False) for c in cotangents)
-
-
-def _require_recorded(name: str) -> Callable[[Sequence[Any], Sequence[Any]], None]:
-    """torch takes a backward rule that it could not record for a constant, and returns a wrong second derivative."""
-
-    def check(results: Sequence[Any], cotangents: Sequence[Any]) -> None:
-        present = [result for result in results if result is not None]
-        lost = any(c is not None and c.requires_grad for c in cotangents) and not any(r.requires_grad for r in present)
-        if present and (lost or any(type(result.grad_fn).__name__ == "Error" for result in present)):
-            raise UnsupportedError(
-                f"torch has no second derivative for {name}: its backward rule is not differentiable. "
-                "Write that rule with torch operations, without once_differentiable."
-            )
-
-    return check
-
-
-def twice_differentiable(needed: bool) -> Any:
-    """The fused attention kernels have no second derivative."""
-    return sdpa_kernel(SDPBackend.MATH) if needed else contextlib.nullcontext()
+    def _nodes(self) -> Iterator[Any]:
+        return nodes(self.outputs, self._since, self._targets)
 
 
 class FuncPullback(Pullback):
-    def __init__(self, fn: Differentiable, primals: Arrays, variables: Arrays, watching: bool) -> None:
-        self._reached: list[list[bool]] = []  # By output, then target.
-        zeros: Arrays = []
+    """Recorded at the level of a `torch.func.vjp`, since the tensors of outer transforms show no gradients."""
 
-        def note(tensor: Any) -> Any:
-            zeros.append(torch.zeros_like(tensor))
-            return tensor
+    def __init__(self, fn: Differentiable, primals: Arrays, variables: Arrays) -> None:
+        self._targets: Arrays = []
+        self._outputs: Arrays = []
 
-        if watching:  # A first pass finds the shapes of the zeros to add at the watched points.
-            with torch.random.fork_rng():
-                fn(primals, variables, note)
+        def run(primals: Arrays, values: Arrays, anchor: Any) -> tuple[Arrays, Arrays]:
+            def watch(tensor: Any) -> Any:
+                self._targets.append(tensor + anchor.to(tensor.dtype))
+                return self._targets[-1]
 
-        def run(primals: Arrays, values: Arrays, zeros: Arrays) -> tuple[Arrays, Arrays]:
-            remaining = iter(zeros)
-            with Substitution(variables, values), twice_differentiable(True), repairs():
-                outputs, aux = fn(primals, values, lambda x: x + next(remaining))
-            # `torch.func.vjp` gives zeros for what is not reached, so that is read from the graph.
-            for output in outputs:
-                found = {id(output), *(id(getattr(node, "variable", None)) for node in nodes([output]))}
-                self._reached.append([id(target) in found for target in (*primals, *values, *zeros)])
-            return outputs, aux
+            self._targets += [*primals, *values]
+            with Recording([], True), Substitution(variables, values):
+                self._outputs, aux = fn(primals, values, watch)
+            return self._outputs, aux
 
         with torch.enable_grad():
             # A view keeps a tensor that stands in two places from being taken for one.
-            arguments = [[x.view_as(x) for x in group] for group in (primals, variables, zeros)]
-            self.outputs, self._pull, self.aux = torch.func.vjp(run, *arguments, has_aux=True)
+            arguments = [[x.view_as(x) for x in group] for group in (primals, variables)]
+            self.outputs, _, self.aux = torch.func.vjp(run, *arguments, torch.zeros((), device="cpu"), has_aux=True)
 
     def pull(self, cotangents: Gradients) -> Gradients:
-        full = [torch.zeros_like(y) if v is None else v for y, v in zip(self.outputs, cotangents, strict=True)]
-        gradients = [gradient for group in self._pull(full) for gradient in group]
-        rows = [row for row, cotangent in zip(self._reached, cotangents, strict=True) if cotangent is not None]
-        return [gradient if any(row[i] for row in rows) else None for i, gradient in enumerate(gradients)]
+        with Recording([], True):
+            return _gradients(self._outputs, self._targets, cotangents, True)
 
     def pull_many(self, cotangents: Gradients) -> Gradients:
-        return pull_stacked(self.pull, cotangents)
+        return pull_stacked(self.pull, cotangents, nodes(self._outputs))
+
+
+def _gradients(outputs: Arrays, targets: Arrays, cotangents: Gradients, graph: bool) -> Gradients:
+    pairs = [(y, v) for y, v in zip(outputs, cotangents, strict=True) if v is not None and y.requires_grad]
+    if not pairs or not targets:
+        return [None] * len(targets)
+    reached, vectors = zip(*pairs, strict=True)
+    # Autocast is meant for the forward pass. The graph is retained as closures may share parts with the caller's.
+    with private.without_autocast():
+        gradients = torch.autograd.grad(reached, targets, vectors, True, graph, allow_unused=True)
+    return [g if g is None or g.layout == torch.strided else g.to_dense() for g in gradients]

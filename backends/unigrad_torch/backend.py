@@ -1,23 +1,22 @@
 """The contract, on PyTorch."""
 
-import contextlib
-import threading
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable
 from typing import Any
 
 import numpy as np
 import torch
 
 from unigrad import errors
-from unigrad.contract.backend import Arrays, Backend, Differentiable, OneSample, Pullback
+from unigrad.contract.backend import Arrays, Backend, Differentiable, OneSample, Preserved, Pullback
 from unigrad.contract.module import Module
 from unigrad.contract.taps import Tap
-from unigrad_torch import compiling, kernels, private
+from unigrad_torch import compiling, kernels, private, settings
 from unigrad_torch.autograd import FuncPullback, GraphPullback
 from unigrad_torch.modules import TorchModule
 from unigrad_torch.namespace import DTYPE_NAMES, DTYPES, to_numpy, xp
 from unigrad_torch.tap import tap
 from unigrad_torch.vectorise import Vectorised
+from unigrad_torch.weights import PreservedWeights
 
 
 class TorchBackend(Backend):
@@ -28,15 +27,13 @@ class TorchBackend(Backend):
 
     to_numpy = staticmethod(to_numpy)
     is_concrete = staticmethod(compiling.is_concrete)
-    compile = staticmethod(compiling.compile_stage)
+    compile = staticmethod(compiling.Compiled)
+    full_precision = staticmethod(settings.FullPrecision)
     outer_product = staticmethod(kernels.outer_product)
     scatter_rows = staticmethod(kernels.scatter_rows)
     patches = staticmethod(kernels.patches)
     kernel_gradients = staticmethod(kernels.kernel_gradients)
     squared_norms = staticmethod(kernels.squared_norms)
-
-    def __init__(self) -> None:
-        self._lock = threading.RLock()  # Calls swap a model's buffers and modes in place.
 
     def is_array(self, value: object) -> bool:
         return isinstance(value, torch.Tensor)
@@ -65,12 +62,13 @@ class TorchBackend(Backend):
         if private.transforms_active():
             return arrays
         released, storages = [], set()
+        tracing = compiling.is_tracing()  # A trace does not show what shares memory.
         for array in arrays:
             if array.requires_grad and not graph:
                 array = array.detach()
-            if not array.is_contiguous() or array.is_conj() or array.untyped_storage().data_ptr() in storages:
+            if tracing or not array.is_contiguous() or array.is_conj() or private.storage_id(array) in storages:
                 array = array.clone(memory_format=torch.contiguous_format)
-            storages.add(array.untyped_storage().data_ptr())
+            storages.add(private.storage_id(array))
             released.append(array)
         return released
 
@@ -91,13 +89,11 @@ class TorchBackend(Backend):
         tensor = parameter if self.is_array(parameter) else parameter.value  # A Keras variable holds its tensor.
         tensor.grad = torch.empty_like(tensor).copy_(gradient.detach())
 
-    def scope(self, double: bool) -> Any:
-        return self._outside_inference_mode() if torch.is_inference_mode_enabled() else self._lock
+    def preserve(self, weights: Arrays, graph: bool) -> Preserved:
+        return PreservedWeights([] if compiling.is_tracing() else weights, graph)  # A trace refuses writes.
 
-    @contextlib.contextmanager
-    def _outside_inference_mode(self) -> Iterator[None]:
-        with self._lock, torch.inference_mode(False):
-            yield
+    def scope(self, double: bool) -> Any:
+        return settings.Scope()
 
     def transforming(self) -> bool:
         return private.transforms_active()
@@ -106,6 +102,10 @@ class TorchBackend(Backend):
         text = str(error) if isinstance(error, RuntimeError) else ""
         if "Can't call numpy() on Tensor that requires grad" in text:
             return errors.disconnected("what was asked for", "the model sends a tensor through NumPy")
+        if "to be on the same device" in text or ("and weight type (torch." in text and text.count(".cuda.") == 1):
+            return errors.ArgumentError(
+                f"The model and its data must lie on one device, but torch says: {text} Move one with .to(device)."
+            )
         if "derivative for" in text and "is not implemented" in text:
             return errors.UnsupportedError(f"torch lacks a rule: {text} Use another operator there.")
         return None
@@ -114,7 +114,7 @@ class TorchBackend(Backend):
         self, fn: Differentiable, primals: Arrays, variables: Arrays, *, graph: bool, watching: bool = False
     ) -> Pullback:
         if private.transforms_active():
-            return FuncPullback(fn, primals, variables, watching)
+            return FuncPullback(fn, primals, variables)
         return GraphPullback(fn, primals, variables, graph)
 
     def vmap(self, fn: Callable[[Arrays], Arrays], batch: Arrays) -> Arrays:

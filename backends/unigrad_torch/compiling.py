@@ -1,90 +1,90 @@
 """Prepared calls: the forward and backward passes, traced into one graph of operators."""
 
-from contextvars import ContextVar
 from typing import Any
 
 import torch
 from torch.overrides import TorchFunctionMode
 
+from unigrad import cleanup
 from unigrad.contract.backend import Arrays, Stage
 from unigrad.errors import Defeated
-from unigrad_torch import private
+from unigrad_torch import private, repairs, settings, tracing
+from unigrad_torch.autograd import substituted
 from unigrad_torch.fusing import Fusing
 from unigrad_torch.layout import ChannelsLast
-from unigrad_torch.simplify import simplify
 
-_tracing: ContextVar[bool] = ContextVar("tracing", default=False)
-_EXPORTS = (torch.Tensor.numpy, torch.Tensor.tolist, torch.Tensor.__array__, torch.Tensor.__dlpack__)
+_Tensor = torch.Tensor
+# Variables keep their memory in a trace, so these would read or replace it past the tracer.
+_EXPORTS = {_Tensor.numpy, _Tensor.__array__, _Tensor.__dlpack__, _Tensor.data_ptr, _Tensor.data.__set__}
+_READS = {_Tensor.tolist, _Tensor.__float__, _Tensor.__int__, _Tensor.__index__, _Tensor.__complex__}
+_CONSTRUCTORS = {torch.tensor, torch.as_tensor, torch.asarray, _Tensor.new_tensor}
 
 
-is_tracing = _tracing.get
+def is_tracing() -> bool:
+    return tracing.current.get() is not None
 
 
 def is_concrete(array: Any) -> bool:
-    return not (_tracing.get() or private.transforms_active() or array.is_meta)
+    return not (is_tracing() or private.transforms_active() or array.is_meta)
 
 
-class _Traced(TorchFunctionMode):
-    def __init__(self) -> None:
+class _Watching(TorchFunctionMode):
+    def __init__(self, tracer: tracing.Tracer) -> None:
         super().__init__()
-        self.layout = ChannelsLast()
+        self._tracer, self.layout = tracer, ChannelsLast()
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
         if func in _EXPORTS:
-            raise Defeated("values that leave torch would be fixed at the trace")
-        if args and not private.transforms_active():  # Under `vmap`, the vectoriser does this.
+            self._tracer.refuse("the model reaches a tensor's memory")
+        if func in _READS:
+            args = (self._tracer.read(args[0]),)
+        elif func in _CONSTRUCTORS:
+            args, kwargs = list(map(self._read_within, args)), {k: self._read_within(v) for k, v in kwargs.items()}
+        elif args and not private.transforms_active():  # Under `vmap`, the vectoriser does this.
             if func is torch.conv2d:
                 args = (self.layout.images(args[0]), *args[1:])
             if self.layout.handles(func):
-                return self.layout.view(func, *args, **(kwargs or {}))
-        return func(*args, **(kwargs or {}))
+                return self.layout.view(func, *args, **kwargs)
+        return func(*args, **kwargs)
+
+    def _read_within(self, data: Any) -> Any:
+        if torch.is_tensor(data):
+            return data
+        return substituted(data, lambda item: self._tracer.read(item) if torch.is_tensor(item) else item)
 
 
-def compile_stage(fn: Stage, arrays: Arrays, variables: Arrays) -> Stage:
-    device = next((x.device.type for x in (*arrays, *variables)), "cpu")
-    _refuse_autocast(device)
-    graph = Fusing(_trace(fn, arrays, variables))
+class Compiled:
+    """The first call is the trace itself, so that it draws no random numbers beyond its own."""
 
-    def run(arrays: Arrays, variables: Arrays) -> Arrays:
-        _refuse_autocast(device)
+    def __init__(self, fn: Stage, arrays: Arrays, variables: Arrays) -> None:
+        self._fn: Stage | None = fn
+        self._device = next((x.device.type for x in (*arrays, *variables)), "cpu")
+        self._reduced = settings.reduced_matmuls()
+
+    def __call__(self, arrays: Arrays, variables: Arrays) -> Arrays:
+        if torch.is_autocast_enabled(self._device):
+            raise Defeated("autocast is on")
+        if not self._reduced and settings.reduced_matmuls():
+            raise Defeated("TF32 has been switched on since the trace")
+        if self._fn:
+            (graph, results), self._fn = _trace(self._fn, arrays, variables), None
+            self._graph = Fusing(graph)
+            return results
         try:
-            return graph.run([*(x.contiguous() for x in arrays), *variables])
+            return self._graph.run([*(x.contiguous() for x in arrays), *variables])
         except RuntimeError as error:  # The trace's views rest on its strides. Any other error comes again.
             raise Defeated(f"the trace failed: {error!r}") from error
 
-    return run
 
-
-def _refuse_autocast(device: str) -> None:
-    if torch.is_autocast_enabled(device):
-        raise Defeated("autocast is on")
-
-
-def _trace(fn: Stage, arrays: Arrays, variables: Arrays) -> Any:
-    from torch.fx.experimental.proxy_tensor import make_fx  # Slow to import.
-
-    def flat(*tensors: Any) -> Arrays:
-        with _Traced() as mode:
-            results = fn(list(tensors[: len(arrays)]), list(tensors[len(arrays) :]))
-        mode.layout.check()
-        return results
-
-    # The tracer follows the very tensors that it is given, so a variable in a closure becomes an argument too.
-    token = _tracing.set(True)
-    try:
-        with torch.random.fork_rng():
-            graph = make_fx(flat)(*(x.detach().contiguous() for x in arrays), *variables)
-    finally:
-        _tracing.reset(token)
-    for node in graph.graph.nodes:
-        if _shape_depends_on_values(node):
-            raise Defeated(f"the shape of {node.target} depends on values")
-    simplify(graph.graph)
-    graph.recompile()
-    return graph
-
-
-def _shape_depends_on_values(node: Any) -> bool:
-    if node.target is torch.ops.aten.index.Tensor:
-        return any(index is not None and index.meta["val"].dtype in (torch.bool, torch.uint8) for index in node.args[1])
-    return torch.Tag.dynamic_output_shape in getattr(node.target, "tags", ())
+def _trace(fn: Stage, arrays: Arrays, variables: Arrays) -> tuple[Any, Arrays]:
+    tracer = tracing.Tracer([x.detach().contiguous() for x in arrays], variables)
+    with cleanup.Block():
+        cleanup.later(tracing.current.set, None)
+        tracing.current.set(tracer)
+        # A stream that is seeded with the state that it already has would pass for one that was left alone.
+        repairs.replace(torch, "manual_seed", lambda *_, **__: tracer.refuse("the model seeds the random stream"))
+        with tracer, _Watching(tracer) as mode:
+            results = fn(tracer.arrays, variables)
+    mode.layout.check()
+    return tracer.finish(results)

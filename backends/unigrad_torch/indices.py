@@ -52,7 +52,7 @@ def _operator(node: Any) -> Any:
 
 
 def _arguments(node: Any) -> dict[str, Any]:
-    names = [argument.name for argument in private.schema(node).arguments] if _operator(node) else []
+    names = [argument.name for argument in private.schema(node.target).arguments] if _operator(node) else []
     return dict(zip(names, node.args, strict=False)) | dict(node.kwargs)
 
 

@@ -7,10 +7,12 @@ import torch
 
 from unigrad import host
 from unigrad.contract.taps import Convolution, Window
+from unigrad_torch import private
 from unigrad_torch.compiling import is_concrete
 from unigrad_torch.namespace import DTYPE_NAMES
 
 _PATCH_BYTES = 1 << 22
+_NORM_BLOCK = 1 << 13
 
 
 def _huge(shape: tuple[int, ...], *operands: Any) -> Any:
@@ -27,7 +29,8 @@ def _huge(shape: tuple[int, ...], *operands: Any) -> Any:
 def outer_product(rows: Any, columns: Any) -> Any:
     out = _huge((len(rows), rows.shape[2], columns.shape[2]), rows, columns)
     multiply = torch.mul if rows.shape[1] == 1 else torch.bmm
-    return multiply(rows.mT, columns, out=out)
+    with private.without_autocast():
+        return multiply(rows.mT, columns, out=out)
 
 
 def scatter_rows(indices: Any, rows: Any, size: int) -> Any:
@@ -62,11 +65,18 @@ def kernel_gradients(tap: Convolution) -> Any:
     for own_a, own_g in zip(a.split(step), g.split(step), strict=True):
         count = len(own_a) * groups
         columns = patches(own_a, tap.window).reshape(count, -1, g.shape[2])
-        pieces.append(torch.bmm(own_g.reshape(count, -1, g.shape[2]), columns.mT))
+        with private.without_autocast():
+            pieces.append(torch.bmm(own_g.reshape(count, -1, g.shape[2]), columns.mT))
     return pieces[0] if len(pieces) == 1 else torch.cat(pieces)
 
 
 def squared_norms(matrix: Any) -> Any:
     if matrix.requires_grad:  # The norm's own derivative at zero is not that of its square.
         return (matrix * matrix.conj()).real.sum(1)
-    return torch.linalg.vector_norm(matrix, dim=1).square()
+    width = matrix.shape[1]
+    if width <= _NORM_BLOCK or not matrix.is_cpu:
+        return torch.linalg.vector_norm(matrix, dim=1).square()
+    # On a CPU the kernel adds term by term, and loses a percent on a row of millions.
+    whole = width - width % _NORM_BLOCK
+    total = torch.linalg.vector_norm(matrix[:, :whole].unflatten(1, (-1, _NORM_BLOCK)), dim=2).square().sum(1)
+    return total if whole == width else total + squared_norms(matrix[:, whole:])

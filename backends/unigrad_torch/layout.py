@@ -35,7 +35,7 @@ class ChannelsLast:
             if func is not torch.Tensor.view:
                 raise
             result = tensor.reshape(*args, **kwargs)
-        if self._stored(result).untyped_storage().data_ptr() == self._stored(tensor).untyped_storage().data_ptr():
+        if _root(self._stored(result)) is _root(self._stored(tensor)):
             return result
         self._false_views += [(x, private.version(x)) for x in map(self._stored, (tensor, result))]
         return result
@@ -43,3 +43,8 @@ class ChannelsLast:
     def check(self) -> None:
         if any(private.version(tensor) != version for tensor, version in self._false_views):
             raise Defeated("the model writes through a view of a convolution's output")
+
+
+def _root(tensor: Any) -> Any:
+    base = private.view_base(tensor)
+    return tensor if base is None else base

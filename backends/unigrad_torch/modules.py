@@ -8,9 +8,9 @@ from typing import Any
 import torch
 from torch import nn
 
-from unigrad import errors
+from unigrad import cleanup, errors
 from unigrad.contract.module import Module, Run, Running, Slot
-from unigrad_torch import compiling, private, weight_writes
+from unigrad_torch import compiling, private
 from unigrad_torch.namespace import DTYPE_NAMES
 
 _PARALLEL = (nn.DataParallel, nn.parallel.DistributedDataParallel)
@@ -29,6 +29,8 @@ class TorchModule(Module):
         self._places: list[tuple[Any, Any, str]] = []  # Each slot's module, dictionary and key.
         self._layers: list[tuple[str, Any]] = []
         self._walk("", self._model, ())
+        self._stale: list[dict[str, Any]] = []  # The layers' attributes before a pass whose tensors must not stay.
+        self._flagged: list[int] = []
 
     def _walk(self, path: str, module: Any, above: tuple[Any, ...]) -> None:
         self._layers.append((path[:-1], module))
@@ -55,6 +57,8 @@ class TorchModule(Module):
             if holder[key].shape == value.shape:
                 with torch.no_grad():
                     holder[key].copy_(value)
+            elif isinstance(holder[key], nn.Parameter):
+                holder[key].data = value
             else:  # A buffer that the pass replaced.
                 holder[key] = value
         return self._given
@@ -70,22 +74,21 @@ class TorchModule(Module):
             for holder in (private.own_parameters(module), private.own_buffers(module), private.own_children(module)):
                 yield holder, list(holder.keys())
 
+    def attributes(self) -> list[dict[str, Any]]:
+        return [vars(module) for _, module in self._layers]
+
+    def flagged(self) -> list[int]:
+        return self._flagged
+
     @contextlib.contextmanager
     def guard(self, training: bool | None) -> Iterator[None]:
-        modes = [module.training for _, module in self._layers]
-        with contextlib.ExitStack() as stack:
+        with cleanup.Block():
             # Passes leave their own copies of the buffers in place, as checkpointing runs layers again later.
-            stack.callback(self._put_back, self.read())
+            cleanup.later(self._put_back, self.read())
+            cleanup.later(self._forget_tensors)
             if training is not None:
-                stack.callback(self._set_modes, modes)
+                cleanup.later(self._set_modes, [module.training for _, module in self._layers])
                 self._model.train(training)
-            for _, module in self._layers:
-                if weight_writes.may_write(module):
-                    weight_writes.keep(module, stack)
-                if type(module) in (nn.RNN, nn.GRU, nn.LSTM) and not module.training and module.weight_ih_l0.is_cuda:
-                    # cuDNN keeps what the backward pass needs only in training mode.
-                    stack.callback(vars(module).update, training=False, dropout=module.dropout)
-                    vars(module).update(training=True, dropout=0.0)
             yield
 
     def _set_modes(self, modes: list[bool]) -> None:
@@ -100,29 +103,48 @@ class TorchModule(Module):
 
     @contextlib.contextmanager
     def running(self, arrays: list[Any], run: Run) -> Iterator[Running]:
-        with contextlib.ExitStack() as stack:
-            before, copies, swapped = self.read(), {}, False
-            for slot, (module, holder, key), array, own in zip(self.slots, self._places, arrays, before, strict=True):
-                if slot.role == "state":
-                    if id(array) not in copies:
-                        copies[id(array)] = array.clone()
-                    holder[key] = copies[id(array)]
-                # A recurrent layer would repack its weights; `Substitution` reaches those without this.
-                elif array is not own and not isinstance(module, nn.RNNBase):
-                    if not swapped:
-                        stack.callback(self._put_back, before, weights_only=True)
-                    holder[key], swapped = array, True
-            if compiling.is_tracing() and any(weight_writes.may_write(module) for _, module in self._layers):
-                raise errors.Defeated("a trace would repeat the model's writes to its weights, unguarded")
+        self._forget_tensors()
+        with cleanup.Block():
+            attributes, swapped = [own.copy() for own in self.attributes()], self._place(arrays)
             if run.sample is not None:
-                self._keep_samples_apart(stack)
-            if run.sample is not None or swapped or private.transforms_active():
-                stack.callback(self._forget_tensors, [dict(vars(module)) for _, module in self._layers])
+                self._keep_samples_apart()
+            if run.sample is not None or swapped or private.transforms_active() or compiling.is_tracing():
+                self._stale = attributes
             if run.on_layer:
                 for name, module in self._distinct_layers():
                     if run.hooks(name) and not isinstance(module, torch.jit.ScriptModule):
-                        stack.enter_context(module.register_forward_hook(functools.partial(run.on_layer, name)))
+                        private.hook_forward(module, functools.partial(run.on_layer, name))
+            placed = self.read()
+            versions = {i: private.version(x) for i, x in self._state().items()}
             yield Running(self._model, self._state)
+            now = self.read()
+            changed = {i for i, version in versions.items() if private.version(placed[i]) != version}
+            changed.update(i for i, tensor in enumerate(now) if tensor is not placed[i])
+            self._flagged = self._beside_new_attributes(changed, attributes) if changed else []
+
+    def _place(self, arrays: list[Any]) -> bool:
+        """Returns whether a weight has a stand-in, until the block ends."""
+        before, copies, swapped = self.read(), {}, False
+        for slot, (module, holder, key), array, own in zip(self.slots, self._places, arrays, before, strict=True):
+            if slot.role == "state":
+                if id(array) not in copies:
+                    copies[id(array)] = array.clone()
+                holder[key] = copies[id(array)]
+            # A recurrent layer would repack its weights; `Substitution` reaches those without this.
+            elif array is not own and not isinstance(module, nn.RNNBase):
+                if not swapped:
+                    cleanup.later(self._put_back, before, weights_only=True)
+                holder[key], swapped = array, True
+        return swapped
+
+    def _beside_new_attributes(self, positions: set[int], attributes: list[dict[str, Any]]) -> list[int]:
+        before = {id(module): own for (_, module), own in zip(self._layers, attributes, strict=True)}
+
+        def has_new(module: Any) -> bool:
+            own = before[id(module)]
+            return any(value is not own.get(key) and not torch.is_tensor(value) for key, value in vars(module).items())
+
+        return [i for i in positions if has_new(self._places[i][0])]
 
     def _state(self) -> dict[int, Any]:
         places = enumerate(zip(self.slots, self._places, strict=True))
@@ -134,7 +156,7 @@ class TorchModule(Module):
             first.setdefault(id(module), (name, module))
         return list(first.values())
 
-    def _keep_samples_apart(self, stack: contextlib.ExitStack) -> None:
+    def _keep_samples_apart(self) -> None:
         for name, module in self._layers:
             scripted = isinstance(module, torch.jit.ScriptModule)
             if not scripted and private.has_backward_hooks(module) and private.transforms_active():
@@ -142,17 +164,18 @@ class TorchModule(Module):
             normalises = "BatchNorm" in module.original_name if scripted else isinstance(module, private.BatchNorm)
             if normalises and (module.training or getattr(module, "running_mean", True) is None):
                 refuse = functools.partial(_refuse, name or type(module).__name__)
-                stack.enter_context(refuse() if scripted else module.register_forward_pre_hook(refuse))
+                private.hook_forward(module, refuse() if scripted else refuse, before=True)
 
-    def _forget_tensors(self, attributes: list[dict[str, Any]]) -> None:
-        """A tensor that the pass left in an attribute, as weight norm does, belongs to a transform that has ended."""
-        for (_, module), before in zip(self._layers, attributes, strict=True):
+    def _forget_tensors(self) -> None:
+        """A tensor that a pass left in an attribute, for the loss to read, belongs to a transform that has ended."""
+        for (_, module), before in zip(self._layers, self._stale, strict=False):
             now = vars(module)
             for key in [key for key, value in now.items() if value is not before.get(key) and torch.is_tensor(value)]:
                 if key in before:
                     now[key] = before[key]
                 else:
                     del now[key]
+        self._stale = []
 
 
 def _refuse(name: str, *hook_arguments: Any) -> Any:

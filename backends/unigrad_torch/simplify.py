@@ -32,7 +32,7 @@ def simplify(graph: Any) -> None:
             node.replace_all_uses_with(node.args[0])
         elif sturdy:
             _shorten(node)
-    graph.eliminate_dead_code()
+    graph.eliminate_dead_code(_has_effect)
     for node in graph.nodes if sturdy else ():
         _reuse_memory(node)
     for node in graph.nodes:
@@ -40,10 +40,16 @@ def simplify(graph: Any) -> None:
             node.op, node.target = "call_method", node.target.overloadpacket.__name__
 
 
+def _has_effect(node: Any) -> bool:
+    """An operator without a result is a check."""
+    schema = private.schema(node.target)
+    return node.is_impure() or (schema is not None and not schema.returns)
+
+
 def _is_fragile(node: Any) -> bool:
     if node.target is aten.index_add_.default:  # The factored path's own, into new zeros.
         return len(node.args[0].users) > 1 or node.args[0].target is not aten.new_zeros.default
-    schema = private.schema(node)
+    schema = private.schema(node.target)
     return schema is not None and (schema.is_mutable or "as_strided" in schema.name)
 
 

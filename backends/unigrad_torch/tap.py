@@ -11,8 +11,8 @@ from torch.autograd.graph import get_gradient_edge
 from unigrad.contract.backend import Arrays, Gradients, OneSample
 from unigrad.contract.taps import Direct, Tap, View
 from unigrad.errors import Defeated
-from unigrad_torch import private, rules
-from unigrad_torch.autograd import escapes, pull_stacked, recording, stand_in, substituted, twice_differentiable
+from unigrad_torch import higher_order, private, rules
+from unigrad_torch.autograd import Recording, escapes, nodes, pull_stacked, stand_in, substituted
 from unigrad_torch.unfused import UNFUSED
 from unigrad_torch.vectorise import Vectorised
 
@@ -26,6 +26,7 @@ _RESHAPES = {
     *(getattr(owner, name) for owner in (torch, _Tensor) for name in ("reshape", "flatten", "squeeze", "unsqueeze")),
     _Tensor.view,
 }
+_WITHOUT_GRADIENT = {_Tensor.detach, _Tensor.data.__get__, _Tensor.requires_grad.__get__, _Tensor.is_leaf.__get__}
 _CASTS = {_Tensor.to, _Tensor.contiguous, _Tensor.float, _Tensor.double, _Tensor.type_as}
 
 
@@ -59,7 +60,9 @@ class Tapping(Vectorised):
         substituted((args, kwargs), lambda x: views.append(self._views[id(x)]) if id(x) in self._views else None)
         if not views or func in UNFUSED:
             return self.apply(func, args, kwargs)
-        if not torch.is_grad_enabled() or func is _Tensor.detach or func == _Tensor.data.__get__:
+        if func == _Tensor.data.__set__:
+            raise Defeated("the model gives a parameter new data")
+        if not torch.is_grad_enabled() or func in _WITHOUT_GRADIENT:
             return func(*args, **kwargs)
         # An inner transform's backward pass uses the weight again, out of sight.
         if self._use_rules and self.at_top():
@@ -138,13 +141,15 @@ def tap(
         values = [stand_in(x, graph) for x in variables]
     mode = Tapping(variables, values, use_rules and not any(x.is_complex() for x in variables))
     since = private.next_node_number()
-    with recording(variables), twice_differentiable(graph):
+    with Recording(variables, graph):
         objective, aux = mode.run(lambda row: _forward(mode, fn, row, variables), batch)
         if escapes([objective], variables, values, since if graph else 0):
             raise Defeated("a parameter is used where operations cannot be seen, as in TorchScript")
         for position in mode.copied:
             afford(position)
-        cotangents = _pull(objective, [*mode.copied.values(), *(site.edge for site in mode.sites)], graph)
+        targets = [*mode.copied.values(), *(site.edge for site in mode.sites)]
+        with higher_order.checked(nodes([objective], since) if graph else ()), private.without_autocast():
+            cotangents = _pull(objective, targets, graph, since)
 
     taps: list[list[Tap]] = [[] for _ in variables]
     for position, g in zip(mode.copied, cotangents, strict=False):
@@ -166,7 +171,7 @@ def _forward(mode: Tapping, fn: OneSample, row: Arrays, variables: Arrays) -> tu
     return objective * 1 if mode.view(objective) else objective, aux  # The output may be a parameter itself.
 
 
-def _pull(objective: Any, targets: list[Any], graph: bool) -> Gradients:
+def _pull(objective: Any, targets: list[Any], graph: bool, since: int) -> Gradients:
     """Each target's cotangents, `(K, B, ...)`."""
     if not objective.requires_grad or not targets:
         return [None] * len(targets)
@@ -180,4 +185,4 @@ def _pull(objective: Any, targets: list[Any], graph: bool) -> Gradients:
     if outputs == 1:
         return [None if g is None else g.unsqueeze(0) for g in pull([torch.ones_like(objective)])]
     basis = torch.eye(outputs, dtype=objective.dtype, device=objective.device)
-    return pull_stacked(pull, [basis.unsqueeze(1).expand(outputs, size, outputs)])
+    return pull_stacked(pull, [basis.unsqueeze(1).expand(outputs, size, outputs)], nodes([objective], since))

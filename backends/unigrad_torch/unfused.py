@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 
 from unigrad.errors import Defeated
-from unigrad_torch import private
+from unigrad_torch import normalisations, private
 
 State = tuple[Any, ...]
 
@@ -51,13 +51,22 @@ def _recurrent(step: Callable[[Any, Any, State], State], *arguments: Any) -> tup
 
 def _group_norm(input: Any, num_groups: int, weight: Any = None, bias: Any = None, eps: float = 1e-5) -> Any:
     """`vmap` refuses a channels-last input."""
-    groups, shape = input.reshape(len(input), num_groups, -1), (-1, *(1,) * (input.ndim - 2))
+    groups = input.reshape(len(input), num_groups, -1)
     result = F.layer_norm(groups, groups.shape[-1:], eps=eps).reshape(input.shape)
-    result = result if weight is None else result * weight.reshape(shape)
-    return result if bias is None else result + bias.reshape(shape)
+    return normalisations.affine(result, *normalisations.by_channel(input, weight, bias))
 
 
-def embedding(input: Any, weight: Any, padding_idx: int | None = None, **options: Any) -> Any:
+def _batch_norm(
+    input: Any, running_mean: Any, running_var: Any, weight: Any = None, bias: Any = None, training: bool = False,
+    momentum: float = 0.1, eps: float = 1e-5,
+) -> Any:  # fmt: skip
+    """On a GPU, `vmap` refuses a channels-last input."""
+    if training or input.is_cpu:
+        return F.batch_norm(input, running_mean, running_var, weight, bias, training, momentum, eps)
+    return normalisations.by_running_statistics(input, weight, bias, running_mean, running_var, eps).to(input.dtype)
+
+
+def _embedding(input: Any, weight: Any, padding_idx: int | None = None, **options: Any) -> Any:
     """With a weight for each sample, `vmap` honours `padding_idx` for the first sample alone."""
     if options.get("max_norm") is not None or options.get("scale_grad_by_freq"):
         raise Defeated("an embedding with max_norm or scale_grad_by_freq looks at the whole batch")
@@ -67,6 +76,8 @@ def embedding(input: Any, weight: Any, padding_idx: int | None = None, **options
     return torch.where((input == padding_idx % len(weight)).unsqueeze(-1), rows.detach(), rows)
 
 
+REPAIRED: dict[Any, Callable[..., Any]] = {F.embedding: _embedding, F.batch_norm: _batch_norm}
+# Taps see the operations within these.
 UNFUSED: dict[Any, Callable[..., Any]] = {
     torch.lstm: functools.partial(_recurrent, _lstm_step),
     torch.gru: functools.partial(_recurrent, _gru_step),

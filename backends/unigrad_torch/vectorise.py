@@ -8,16 +8,18 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 from unigrad.contract.backend import Arrays
-from unigrad.errors import Diverged
-from unigrad_torch import private, unfused
+from unigrad.errors import Defeated, Diverged
+from unigrad_torch import private, settings, unfused
 from unigrad_torch.layout import ChannelsLast
-from unigrad_torch.repairs import repairs
+from unigrad_torch.repairs import Repairs
 
 _READS = (torch.Tensor.__bool__, torch.Tensor.item, torch.Tensor.__int__, torch.Tensor.__index__)
+# Under `vmap` these would tell of a tensor without a history.
+_HISTORY = (torch.Tensor.requires_grad.__get__, torch.Tensor.is_leaf.__get__, torch.Tensor.grad_fn.__get__)
 
 
 class Vectorised(TorchFunctionMode):
-    """Mends what `vmap` lacks: reading a value that all samples agree on, and rules for fused operators."""
+    """Adds what `vmap` lacks: reading a value that all samples agree on, and rules for fused operators."""
 
     level: int
     size: int
@@ -29,9 +31,9 @@ class Vectorised(TorchFunctionMode):
                 return fn(list(row))
 
         self.size, self.layout = len(batch[0]), ChannelsLast(self.whole)
-        # Checkpointing would run layers again after `vmap` has ended.
-        no_checkpoints = torch.autograd.graph.disable_saved_tensors_hooks("checkpointing cannot be vectorised")
-        with private.quiet_vmap(), no_checkpoints, repairs():
+        with Repairs():
+            settings.quiet_vmap()
+            private.refuse_saved_tensor_hooks("checkpointing would run layers again after vmap has ended")
             results = torch.func.vmap(one, randomness="different")(*batch)
         self.layout.check()
         return results
@@ -46,12 +48,17 @@ class Vectorised(TorchFunctionMode):
             if changes.any():
                 raise Diverged((changes.nonzero().flatten() + 1).tolist())
             return func(values[0])
+        if func in _HISTORY and self.is_batched(args[0]):
+            answer = func(private.unbatched(args[0], self.level)[0])
+            if not isinstance(answer, bool | None):
+                raise Defeated("the model reads a node of the graph, which all samples would share")
+            return answer
         if func is torch.nn.functional.scaled_dot_product_attention and self.at_top():
             return self._attention(*args, **kwargs)
         if args and self.layout.handles(func):
             return self.layout.view(func, *args, **kwargs)
-        if func is torch.nn.functional.embedding:
-            return unfused.embedding(*args, **kwargs)
+        if func in unfused.REPAIRED:
+            return unfused.REPAIRED[func](*args, **kwargs)
         if func in unfused.UNFUSED:
             with self:
                 return unfused.UNFUSED[func](*args, **kwargs)

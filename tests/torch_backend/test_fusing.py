@@ -15,7 +15,7 @@ def step(monkeypatch):
 
 
 def check(step):
-    for x in torch.randn(3, 4):
+    for x in torch.randn(4, 4):  # The first call is the trace.
         torch.testing.assert_close(step(x), x.cos())
 
 
@@ -67,7 +67,7 @@ def test_a_bad_index_never_reaches_compiled_code(monkeypatch, real):
     model, loss = torch.nn.Embedding(5, 3), torch.nn.functional.cross_entropy
     step, tokens, labels = ug.prepare(ug.param_grad, model, loss=loss), torch.tensor([4, 0]), torch.tensor([2, -100])
     (expected,) = torch.autograd.grad(loss(model(tokens), labels), model.weight)
-    for _ in range(2):
+    for _ in range(3):
         torch.testing.assert_close(step(tokens, labels)["weight"], expected)
     for bad in ((tokens + 1, labels), (tokens - 1, labels), (tokens, labels.abs())):
         with pytest.raises(IndexError):

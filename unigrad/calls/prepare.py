@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
+from unigrad import cleanup
 from unigrad.calls.public import KEYWORDS, check_keywords, shielded
 from unigrad.errors import ArgumentTypeError
 from unigrad.prepared.cache import Prepared, Trail, Watched
@@ -16,6 +17,7 @@ class Step:
         self._op, self._prepared, self._options = op, Prepared(model), options
         self._replay: Replay | None = None
 
+    @cleanup.protected
     def __call__(self, inputs: Any, targets: Any = None, *, model: Any = None, **options: Any) -> Any:
         given = [inputs] if targets is None else [inputs, targets]
         as_prepared = model is None and not options

@@ -1,14 +1,17 @@
 """What every gradient call shares on its way in: the common keywords, and the refusal of any other."""
 
+import contextlib
 import functools
 import inspect
 from collections.abc import Callable, Iterable
-from typing import Any, ParamSpec, TypedDict
+from typing import Any, ParamSpec, TypedDict, TypeVar
 
 from unigrad import cleanup, registry
 from unigrad.errors import ArgumentTypeError
+from unigrad.rollback import FirstWrite
 
 P = ParamSpec("P")
+T = TypeVar("T")
 
 KEYWORDS: dict[Callable[..., Any], frozenset[str]] = {}  # Of each public call.
 
@@ -25,7 +28,7 @@ class Options(TypedDict, total=False):
 
 def public(op: Callable[P, Any]) -> Callable[P, Any]:
     keywords = frozenset({*inspect.signature(op).parameters, *Options.__annotations__} - {"options"})
-    protected = cleanup.protected(op)
+    protected = entry_point(op)
 
     @functools.wraps(op)
     def call(*args: P.args, **kwargs: P.kwargs) -> Any:
@@ -33,6 +36,19 @@ def public(op: Callable[P, Any]) -> Callable[P, Any]:
         return shielded(protected)(*args, **kwargs)
 
     KEYWORDS[call] = keywords
+    return call
+
+
+def entry_point(function: Callable[P, T]) -> Callable[P, T]:
+    """For what runs a user's model: it is safe to interrupt, and starts again once a layer has initialised itself."""
+    protected = cleanup.protected(function)
+
+    @functools.wraps(function)
+    def call(*args: P.args, **kwargs: P.kwargs) -> T:
+        while True:
+            with contextlib.suppress(FirstWrite):
+                return protected(*args, **kwargs)
+
     return call
 
 

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from unigrad import nests, registry
+from unigrad import cleanup, nests, registry
 from unigrad.arguments.dispatch import choose_backend
 from unigrad.arguments.inputs import Data
 from unigrad.arguments.models import Models, holder
@@ -15,6 +15,7 @@ from unigrad.errors import ArgumentError, ArgumentTypeError, no_match
 from unigrad.grads import Grads, Source
 
 
+@cleanup.protected
 def parameters(model: Any, *, params: Any = None, backend: str | None = None) -> Grads:
     """Name -> array, as a `Grads`. Later changes to the model leave the arrays alone."""
     chosen = choose_backend(backend, model)
@@ -26,6 +27,7 @@ def parameters(model: Any, *, params: Any = None, backend: str | None = None) ->
         return chosen.wrap_grads(Grads(entries, Source(models)))
 
 
+@cleanup.protected
 def assign(model: Any, values: Any, *, params: Any = None, backend: str | None = None) -> Any:
     """Set parameters from a mapping by name, or those of `params` from a flat vector.
 

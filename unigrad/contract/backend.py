@@ -72,6 +72,21 @@ def pull_mapped(
     return [next(stacked) if hit else None for hit in reached]
 
 
+class Preserved(ABC):
+    """Weights that can be put back as they were. That also happens when the `cleanup` block they were made in ends."""
+
+    def watching(self) -> AbstractContextManager[Any]:
+        """Held around each forward pass."""
+        return nullcontext()
+
+    @abstractmethod
+    def changed(self) -> dict[int, Array]:
+        """Copies of the new values, by position."""
+
+    @abstractmethod
+    def restore(self) -> None: ...
+
+
 class Backend(ABC):
     """One framework. The core falls back from an optional method on any exception; `Defeated` says why."""
 
@@ -158,6 +173,10 @@ class Backend(ABC):
     def snapshot(self, array: Array) -> Array:
         """A parameter's value, which later writes to the parameter leave alone."""
         return self.protect(array, False)
+
+    def preserve(self, weights: Arrays, graph: bool) -> Preserved | None:
+        """For frameworks in which a pass can write to a weight's memory. `graph` is as in `vjp`."""
+        return None
 
     def store(self, parameter: Any, gradient: Array) -> None:
         """Put a copy of the gradient where a native optimiser reads it. `parameter` is a `Slot.origin`."""

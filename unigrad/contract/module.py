@@ -74,6 +74,14 @@ class Module(ABC):
         """Held around all passes of a call, for models that run again in the backward pass."""
         return nullcontext()
 
+    def attributes(self) -> list[dict[str, Any]]:
+        """With `Backend.preserve`: the layers' own dicts of plain attributes, which are put back with the weights."""
+        return []
+
+    def flagged(self) -> list[int]:
+        """The slots that the last pass changed along with a plain attribute of their layer, such as a flag."""
+        return []
+
     def modes(self) -> Hashable:
         """What a prepared call must trace again for, besides shapes: modes, and which weights are frozen."""
         return None

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from unigrad import nests
+from unigrad.calls.public import entry_point
 from unigrad.diagnosis.objective import Objective, Values
 from unigrad.diagnosis.slopes import AGREES, KINK, NOT_FINITE, UNCLEAR, WRONG, Slope, integrate, measure
 from unigrad.diagnosis.subject import Subject, lenient_mode
@@ -33,6 +34,7 @@ class GradientCheck(Report):
     plot = Plot("Relative error by direction", ("error", "uncertainty"))
 
 
+@entry_point
 def check_grad(
     model: Any,
     inputs: Any,

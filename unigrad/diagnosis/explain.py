@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from unigrad.call import Call
+from unigrad.calls.public import entry_point
 from unigrad.diagnosis.closures import Outsider, find_outsiders, watching
 from unigrad.diagnosis.layer_table import COLUMNS, LayerTable, joint_norm
 from unigrad.diagnosis.recording import Recorder, Recording, Weigh, weight_slots
@@ -35,6 +36,7 @@ class Explanation(Report):
         return self.details["cuts"]
 
 
+@entry_point
 def explain(
     model: Any,
     inputs: Any,

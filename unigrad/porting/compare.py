@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from unigrad.arguments.models import holder
+from unigrad.calls.public import entry_point
 from unigrad.diagnosis.subject import Subject, lenient_mode
 from unigrad.errors import ArgumentError
 from unigrad.porting import agreement
@@ -18,6 +19,7 @@ from unigrad.porting.passes import Passes
 from unigrad.porting.verdict import Comparison, Verdict
 
 
+@entry_point
 def compare(
     a: Any,
     b: Any,

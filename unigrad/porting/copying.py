@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from unigrad.arguments.models import Models
+from unigrad.calls.public import entry_point
 from unigrad.diagnosis.recording import Recorder
 from unigrad.diagnosis.subject import Subject
 from unigrad.errors import ArgumentError
@@ -21,6 +22,7 @@ from unigrad.porting.side import Side, adapted
 Run = tuple[Side, Subject | None]
 
 
+@entry_point
 def copy_weights(
     source: Any, target: Any, *, mapping: Mapping[Any, Any] | None = None, inputs: Any = None, inputs_b: Any = None
 ) -> Any:
