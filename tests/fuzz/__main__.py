@@ -3,6 +3,7 @@
 import argparse
 import sys
 import time
+import warnings
 from collections import Counter
 
 from tests.conftest import BACKENDS
@@ -20,6 +21,7 @@ def main(arguments=None):
     if options.device != "cpu" and options.backend not in ("torch", "jax"):
         parser.error(f"--device is for torch and JAX, got it with {options.backend}")
 
+    warnings.simplefilter("ignore", UserWarning)  # The frameworks' advice on odd models would bury the failures.
     framework, counts, started = load(options.backend, options.device), Counter(), time.process_time()
     for seed in range(*options.seeds):
         run = Run(framework, seed).run()

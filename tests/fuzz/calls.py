@@ -101,6 +101,13 @@ def param_grad(draw):
     return _gradient(draw, ug.param_grad, *draw.params())
 
 
+def layer_grad(draw):
+    def expected(ref):
+        return {"activation": -ref.point.values[INPUT][: draw.size], "grad": -ref.gradient(0, draw.size).grads[INPUT]}
+
+    return Call(ug.layer_grad, {"loss": draw.subject.loss, "layers": ["entry"]}, expected, range(draw.size))
+
+
 def per_sample_grad(draw):
     keys, options = draw.per_sample()
     return Call(ug.per_sample_grad, options, lambda ref: _select(ref.rows(0, draw.size), keys), range(draw.size), True)
@@ -202,7 +209,7 @@ def hvp(draw):
 
 FORMS = (
     input_grad, param_grad, per_sample_grad, per_sample_grad, per_sample_norm, clipped_grad, clipped_sample,
-    grad_gram, projected_grad, jacobian, jacobian, jvp, hvp,
+    grad_gram, projected_grad, jacobian, jacobian, jvp, hvp, layer_grad,
 )  # fmt: skip
 
 

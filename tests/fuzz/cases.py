@@ -27,19 +27,24 @@ class Case(NamedTuple):
     native_loss: bool
     training: bool
     compiled: object
+    twin: bool = False
+
+    @property
+    def sample_shape(self):
+        return (2, self.steps, self.width) if self.pairs else (self.steps, self.width)
 
     def has(self, traits):
         return bool(traits & functools.reduce(operator.or_, (block.traits for block, _ in self.blocks)))
 
-    def layers(self, twin):
+    def layers(self):
         return [
-            block.build(self.width, **options, **({"twin": twin} if _has_twin(block) else {}))
+            block.build(self.width, **options, **({"twin": self.twin} if _has_twin(block) else {}))
             for block, options in self.blocks
         ]
 
     def __str__(self):
         blocks = " > ".join(f"{block.build.__name__}({spelled(options)})" for block, options in self.blocks)
-        return f"{blocks}; {spelled(dict(zip(self._fields[1:], self[1:], strict=True)))}"
+        return f"{blocks}; {spelled(dict(zip(self._fields[1:-1], self[1:-1], strict=True)))}"
 
 
 class Point(NamedTuple):
@@ -63,14 +68,15 @@ def pick(rng, choices):
     return choices[rng.integers(len(choices))]
 
 
-def draw_case(framework, rng):
+def draw_case(framework, rng, shapes):
+    """`shapes` is the generator for the sizes, which neighbouring seeds may share."""
     blocks = [pick(rng, list(framework.blocks.values())) for _ in range(pick(rng, (1, 2, 2, 3)))]
     pairs, loss = pick(rng, (None, None, None, None, "twice", "stacked")), pick(rng, list(LOSSES))
     case = Case(
         blocks=tuple((block, {name: pick(rng, own) for name, own in block.choices.items()}) for block in blocks),
-        width=pick(rng, (4, 4, 32)),  # Norms come from Gram matrices only where a layer is wide.
-        steps=pick(rng, (1, 2, 5, 5)),
-        size=pick(rng, (1, 3, 3, 3, 3, 5, 5, 5, 24)),  # TensorFlow's direct calls vectorise from 24 samples on.
+        width=pick(shapes, (4, 4, 32)),  # Norms come from Gram matrices only where a layer is wide.
+        steps=pick(shapes, (1, 2, 5, 5)),
+        size=pick(shapes, (1, 3, 3, 3, 3, 5, 5, 5, 24)),  # TensorFlow's direct calls vectorise from 24 samples on.
         residual=pick(rng, (False, True)),
         pairs=pairs,
         data=pick(rng, ("normal",) * 5 + ("offset", "column", "scales") + ("near",) * (8 if pairs else 1)),
@@ -106,7 +112,7 @@ def _point(case, parameters, state, rng):
 
 
 def _inputs(case, size, rng):
-    x = rng.normal(size=(size, *[2] * bool(case.pairs), case.steps, case.width))
+    x = rng.normal(size=(size, *case.sample_shape))
     large = 10 ** rng.uniform(1, 4)
     if case.data == "offset":
         x += large

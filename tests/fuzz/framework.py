@@ -48,12 +48,13 @@ class Framework:
     blocks: Blocks
     losses: dict  # Native loss objects, by the name of the formula in `losses.py` that each computes.
     compilers = (False,)  # The values of `Case.compiled`: ways in which the model itself is compiled.
+    seeds_per_shape = 1
 
     def __init__(self, device):
         self.device = device
 
-    def build(self, case, dtype, twin):
-        """The model in inference mode, called as `model(x, ids)`."""
+    def build(self, case, dtype):
+        """The model in inference mode, called as `model(x, ids)`. Its first layer, `entry`, negates `x`."""
         raise NotImplementedError
 
     def variables(self, model):
@@ -64,7 +65,8 @@ class Framework:
         raise NotImplementedError
 
     def freeze(self, parameter):
-        raise NotImplementedError
+        """Returns whether the framework can: NNX has no frozen `Param`."""
+        return False
 
     def flags(self, model):
         """All else that a call must leave alone, in a form that compares with `==`."""
@@ -84,16 +86,21 @@ class Framework:
         """
         raise NotImplementedError
 
+    def rounded_cotangent(self, case, output, targets):
+        """That of the case's native loss in float32, if its kernel is right but rounds more than NumPy does."""
+        return None
+
 
 def load(backend, device="cpu"):
     return importlib.import_module(f"tests.fuzz.{backend}_models").Native(device)
 
 
 def forward(case, tower, x, ids, concat):
-    """The model's output: that of its tower, or for pairs the difference between the tower's two outputs."""
+    """The tower's output, or for pairs the difference between its two outputs, which a twin gives one after another."""
+    if not case.pairs:
+        return tower(x, ids)
     if case.pairs == "twice":
-        return tower(x[:, 0], ids) - tower(x[:, 1], ids)
-    if case.pairs == "stacked":
+        both = concat([tower(x[:, 0], ids), tower(x[:, 1], ids)])
+    else:
         both = tower(concat([x[:, 0], x[:, 1]]), concat([ids, ids]))
-        return both[: x.shape[0]] - both[x.shape[0] :]
-    return tower(x, ids)
+    return both if case.twin else both[: x.shape[0]] - both[x.shape[0] :]

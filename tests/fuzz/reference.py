@@ -25,7 +25,7 @@ class Twins:
 
     def __init__(self, framework, case):
         self.framework, self.case = framework, case
-        self._model = functools.cache(lambda dtype: framework.build(case, dtype, twin=True))
+        self._model = functools.cache(lambda dtype: framework.build(case._replace(twin=True), dtype))
         self._loaded = {}
 
     def vjp(self, point, dtype, start, stop):
@@ -50,17 +50,26 @@ class Twins:
 class Reference:
     """Native passes at one point, in one dtype. What is computed from their results is in float64."""
 
-    def __init__(self, twins, point, dtype):
-        self.twins, self.point, self.dtype = twins, point, dtype
+    def __init__(self, twins, point, dtype, jiggle=np.asarray):
+        self.twins, self.point, self.dtype, self._jiggle = twins, point, dtype, jiggle
         self.gradient, self.jacobian = functools.cache(self._gradient), functools.cache(self._jacobian)
 
     def vjp(self, start, stop):
-        return self.twins.vjp(self.point, self.dtype, start, stop)
+        output, pull = self.twins.vjp(self.point, self.dtype, start, stop)
+        if not self.twins.case.pairs:
+            return output, pull
+        # Each half rounds by itself. Equal halves would cancel exactly here, and not in a sum of another order.
+        first, second = np.split(self._jiggle(output), 2)
+        return first - second, lambda cotangent: pull(self._jiggle(np.concatenate([cotangent, -cotangent])))
 
     def _gradient(self, start, stop):
         output, pull = self.vjp(start, stop)
         targets = None if self.point.targets is None else self.point.targets[start:stop]
-        loss, cotangent = LOSSES[self.twins.case.loss].formula(output, targets)
+        case = self.twins.case
+        loss, cotangent = LOSSES[case.loss].formula(output, targets)
+        if self.dtype == "float32" and case.native_loss:
+            native = self.twins.framework.rounded_cotangent(case, output, targets)
+            cotangent = cotangent if native is None else native
         return Pass(output, loss, pull(cotangent))
 
     def _jacobian(self, start, stop):
@@ -93,11 +102,12 @@ class Reference:
 
     def jiggled(self, rng):
         """The float32 loop with every value moved to a neighbouring float, so that each rounding falls anew."""
-        values = {
-            key: np.nextafter(own, rng.choice(np.float32([-np.inf, np.inf]), own.shape))
-            for key, own in self.point.values.items()
-        }
-        return Reference(self.twins, self.point._replace(values=values), "float32")
+
+        def jiggle(array):
+            return np.nextafter(np.float32(array), rng.choice(np.float32([-np.inf, np.inf]), array.shape))
+
+        values = {key: jiggle(own) for key, own in self.point.values.items()}
+        return Reference(self.twins, self.point._replace(values=values), "float32", jiggle)
 
     def check_slope(self, size, direction):
         """Holds the native gradient itself against central differences of the loss."""

@@ -36,7 +36,7 @@ class Failure(NamedTuple):
 class Run:
     def __init__(self, framework, seed):
         self.framework, self.seed = framework, seed
-        self.case = draw_case(framework, self._rng(0))
+        self.case = draw_case(framework, self._rng(0), np.random.default_rng([seed // framework.seeds_per_shape, 6]))
         self.failures, self.counts = [], Counter(cases=1)
         self._doing = "building the model"
 

@@ -1,5 +1,7 @@
 """The model that unigrad is given, and the way from its names and arrays to the reference's keys and back."""
 
+from collections.abc import Mapping
+
 import numpy as np
 
 import unigrad as ug
@@ -11,7 +13,7 @@ from tests.fuzz.losses import NEUTRAL
 class Subject:
     def __init__(self, framework, case, rng):
         self.framework, self.case = framework, case
-        self.model = framework.build(case, "float32", twin=False)
+        self.model = framework.build(case, "float32")
         self.loss = (framework.losses if case.native_loss else NEUTRAL)[case.loss]
         parameters, state = framework.variables(self.model)
         shapes = [[framework.numpy(variable).shape for variable in own] for own in (parameters, state)]
@@ -23,10 +25,10 @@ class Subject:
         self.names = [names[self.points[0].values[key].tobytes()] for key in range(len(parameters))]
         self.head = next(key for key, shape in enumerate(shapes[0]) if sorted(shape) == [CLASSES, case.width])
         share = rng.choice([0, 0, 0.4])
-        self.trainable = [key for key in range(len(parameters)) if key == self.head or rng.random() >= share]
+        self.trainable = list(range(len(parameters)))
         for key, parameter in enumerate(parameters):
-            if key not in self.trainable:
-                framework.freeze(parameter)
+            if key != self.head and rng.random() < share and framework.freeze(parameter):
+                self.trainable.remove(key)
 
     def _variables(self):
         parameters, state = self.framework.variables(self.model)
@@ -61,7 +63,12 @@ class Subject:
 
     def read(self, result):
         """A call's result as a dict of NumPy arrays."""
-        arrays = dict(result) if isinstance(result, ug.Grads) else {"result": result}
+        if isinstance(result, ug.Grads):
+            arrays = dict(result)
+        elif isinstance(result, Mapping):
+            arrays = dict(zip(("activation", "grad"), result["entry"], strict=True))
+        else:
+            arrays = {"result": result}
         arrays = {name: self.numpy(own) for name, own in arrays.items()}
         assert all(own.dtype == "float32" for own in arrays.values()), "the result is not in float32"
         return arrays

@@ -1,4 +1,4 @@
-"""The first seeds of each backend, and thousands more among the slow tests."""
+"""A few cheap seeds of each backend, and thousands among the slow tests."""
 
 from collections import Counter
 
@@ -7,19 +7,20 @@ import pytest
 from tests.fuzz.framework import load
 from tests.fuzz.runner import Run
 
-# The seeds of the quick tests and of all tests. A cheaper backend gets more.
-SEEDS = {"torch": (12, 2000)}
+QUICK = {"torch": range(4, 14), "tensorflow": (7, 14, 16, 17), "mxnet": range(9), "jax": (160,)}
+SLOW = {"torch": 2000, "tensorflow": 400, "mxnet": 2000, "jax": 200}  # A cheaper backend gets more.
 SEEDS_PER_TEST = 20
 
 
 def ranges():
-    for backend, (quick, total) in SEEDS.items():
-        yield pytest.param(backend, range(quick), id=f"{backend}-0")
-        for start in range(quick, total, SEEDS_PER_TEST):
-            seeds = range(start, min(start + SEEDS_PER_TEST, total))
+    for backend, total in SLOW.items():
+        yield pytest.param(backend, QUICK[backend], id=f"{backend}-quick")
+        for start in range(0, total, SEEDS_PER_TEST):
+            seeds = range(start, start + SEEDS_PER_TEST)
             yield pytest.param(backend, seeds, id=f"{backend}-{start}", marks=pytest.mark.slow)
 
 
+@pytest.mark.filterwarnings("ignore::UserWarning")  # The frameworks' advice on odd models.
 @pytest.mark.parametrize(("name", "seeds"), list(ranges()))
 def test_calls_agree_with_the_native_loop(name, seeds):
     framework = load(name)

@@ -363,9 +363,10 @@ def mixer(d, how):
 
 
 class Model(nn.Module):
-    def __init__(self, case, twin):
+    def __init__(self, case):
         super().__init__()
-        self.case, self.blocks, self.head = case, nn.ModuleList(case.layers(twin)), nn.Linear(case.width, CLASSES)
+        self.case, self.blocks, self.head = case, nn.ModuleList(case.layers()), nn.Linear(case.width, CLASSES)
+        self.entry = Layer(lambda m, h, ids: -h)
 
     def tower(self, h, ids):
         for layer in self.blocks:
@@ -373,7 +374,7 @@ class Model(nn.Module):
         return self.head(h.mean(1))
 
     def forward(self, x, ids):
-        return forward(self.case, self.tower, x, ids, torch.cat)
+        return forward(self.case, self.tower, self.entry(x, ids), ids, torch.cat)
 
 
 class Native(Framework):
@@ -389,8 +390,8 @@ class Native(Framework):
         if device != "cpu":
             torch.backends.cudnn.allow_tf32 = False  # The tolerance is that of float32.
 
-    def build(self, case, dtype, twin):
-        return Model(case, twin).to(self.device, getattr(torch, dtype)).eval()
+    def build(self, case, dtype):
+        return Model(case).to(self.device, getattr(torch, dtype)).eval()
 
     def variables(self, model):
         return list(model.parameters()), [buffer for buffer in model.buffers() if buffer.is_floating_point()]
@@ -401,6 +402,7 @@ class Native(Framework):
 
     def freeze(self, parameter):
         parameter.requires_grad_(False)
+        return True
 
     def flags(self, model):
         return (
