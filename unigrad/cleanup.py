@@ -11,6 +11,7 @@ import threading
 from collections import defaultdict
 from collections.abc import Callable
 from contextlib import AbstractContextManager, ExitStack
+from types import ModuleType
 from typing import Any, ParamSpec, TypeVar
 
 P = ParamSpec("P")
@@ -35,18 +36,22 @@ def enter(context: AbstractContextManager[T]) -> T:
 
 
 def patch(owner: Any, name: str, value: Any) -> None:
-    """Set an attribute of a module, a class or a plain object until the block ends, or until someone else sets it."""
+    """Set an attribute, past any `__setattr__`, until the block ends or until someone else sets it."""
     later(_unpatch, owner, name, value, vars(owner).get(name, _ABSENT))
-    setattr(owner, name, value)
+    _base(owner).__setattr__(owner, name, value)
 
 
 def _unpatch(owner: Any, name: str, value: Any, before: Any) -> None:
     if vars(owner).get(name, _ABSENT) is not value:
         return
     if before is _ABSENT:
-        delattr(owner, name)
+        _base(owner).__delattr__(owner, name)
     else:
-        setattr(owner, name, before)
+        _base(owner).__setattr__(owner, name, before)
+
+
+def _base(owner: Any) -> Any:
+    return type if isinstance(owner, type) else ModuleType if isinstance(owner, ModuleType) else object
 
 
 class Block:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import io
 import math
 from collections.abc import Iterable, Iterator, Mapping
@@ -111,7 +112,7 @@ class Grads(Mapping[str, Any]):
     def norm(self) -> Array:
         """The L2 norm of all entries together, accumulated in at least float32."""
         with self._scope():
-            return self._xp.sqrt(sum(map(self._squares, self.values())))
+            return self._norm(list(self.values()))
 
     def numpy(self) -> Grads:
         to_numpy = self.source.models.backend.to_numpy
@@ -154,8 +155,8 @@ class Grads(Mapping[str, Any]):
             norm = "unused" if name in self.unused else "traced"
             if norm == "traced" and (on_host or backend.is_concrete(array)):
                 with self._scope():
-                    squares = self._squares(array)
-                norm = f"{math.sqrt((squares if on_host else backend.to_numpy(squares)).item()):.4g}"
+                    size = self._norm([array])
+                norm = f"{(size if on_host else backend.to_numpy(size)).item():.4g}"
             dtype = array.dtype.name if on_host else backend.dtype(array)
             table.add_row(repr(name)[1:-1], str(tuple(array.shape)), dtype, norm)
         text = io.StringIO()
@@ -183,10 +184,18 @@ class Grads(Mapping[str, Any]):
     def _arrays(self) -> Iterator[Array]:
         return (array for array in self.values() if hasattr(array, "dtype"))
 
-    def _squares(self, array: Array) -> Array:
-        if isinstance(array, np.ndarray):
-            return np.sum(np.square(np.abs(array), dtype=np.promote_types(array.real.dtype, "float32")))
-        backend = self.source.models.backend
-        size = backend.xp.abs(array)
-        size = backend.cast(size, "float64" if backend.dtype(size) == "float64" else "float32")
-        return backend.xp.sum(size * size)
+    def _norm(self, arrays: list[Array]) -> Array:
+        from array_api_compat import numpy as host
+
+        backend, on_host = self.source.models.backend, isinstance(arrays[0], np.ndarray)
+        xp, cast = (host, np.asarray) if on_host else (backend.xp, backend.cast)
+        double = any(name in str(array.dtype) for array in arrays for name in ("float64", "complex128"))
+        dtype, limit = ("float64", 1e250) if double else ("float32", 1e30)
+
+        def magnitudes() -> Iterator[Array]:
+            return (cast(xp.abs(array), dtype) for array in arrays)
+
+        # Unscaled, the squares would leave the dtype's range long before the norm does.
+        largest = functools.reduce(xp.maximum, (xp.sum(x) if 0 in x.shape else xp.max(x) for x in magnitudes()))
+        scale = xp.clip(largest, 1 / limit, limit)
+        return scale * xp.sqrt(sum(xp.sum(x * x) for x in (own / scale for own in magnitudes())))

@@ -18,6 +18,10 @@ class Same:
 
 
 def static_key(value: Any) -> Hashable:
+    if type(value) in (list, tuple):  # By what it holds now.
+        return type(value), *map(static_key, value)
+    if type(value) is dict:
+        return dict, *map(static_key, value.items())
     try:
         hash(value)
     except TypeError:

@@ -4,6 +4,7 @@ import functools
 import re
 from typing import Any
 
+import ml_dtypes
 import tensorflow as tf
 
 from unigrad.contract.backend import Arrays, Stage
@@ -72,9 +73,17 @@ class Compiled:
         try:
             xla = graphs.trace(self._graph, *self._specs, jit_compile=True)
             rival, incumbent = (functools.partial(_finished, function, arguments) for function in (xla, self._graph))
-            return xla if contest.wins(rival, incumbent, namespace.to_numpy) else None
+            return xla if contest.wins(rival, incumbent, lambda: self._nudged(arguments), namespace.to_numpy) else None
         except (tf.errors.OpError, ValueError):  # XLA lacks an operation, or the variables are on several devices.
             return None
+
+    def _nudged(self, arguments: Arrays) -> Arrays:
+        def nudge(x: Any) -> Any:
+            return x * (1 + float(ml_dtypes.finfo(x.dtype.as_numpy_dtype).eps)) if x.dtype.is_floating else x
+
+        copies = {id(variable.handle): tf.Variable(nudge(variable)) for _, variable in self._captured}
+        captures = [copies[id(x)].handle if id(x) in copies else x for x in self._graph.captured_inputs]
+        return private.call(self._graph, list(map(nudge, arguments)), captures)
 
 
 def _finished(function: Any, arguments: Arrays) -> Arrays:

@@ -195,9 +195,9 @@ def is_bookkeeping(attribute: str) -> bool:
     return attribute.startswith("_self_")
 
 
-def call(function: Any, tensors: list[Any]) -> list[Any]:
+def call(function: Any, tensors: list[Any], captures: list[Any] | None = None) -> list[Any]:
     """A concrete function on tensors known to fit. Checking them takes longer than a small step."""
-    return function._call_flat(tensors, function.captured_inputs)
+    return function._call_flat(tensors, captures or function.captured_inputs)
 
 
 @contextmanager

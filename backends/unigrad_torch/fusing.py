@@ -47,8 +47,12 @@ class Fusing:
             return results if in_range else self._plain(tensors)  # That raises torch's own error.
 
         rival, incumbent = (functools.partial(_finished, run, tensors) for run in (compiled, self._plain))
-        if contest.wins(rival, incumbent, to_numpy):
+        if contest.wins(rival, incumbent, lambda: self._plain(list(map(_nudged, tensors))), to_numpy):
             self.run = compiled
+
+
+def _nudged(tensor: Any) -> Any:
+    return tensor.detach() * (1 + torch.finfo(tensor.dtype).eps) if tensor.is_floating_point() else tensor
 
 
 def _draws(node: Any) -> bool:

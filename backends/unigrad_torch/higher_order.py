@@ -41,12 +41,21 @@ class _Unfusing(TorchFunctionMode):
             with torch.no_grad():  # It checks the arguments, moves the running statistics and settles the dtype.
                 dtype = func(*args, **kwargs).dtype
             return _UNFUSED[func](*args, **kwargs).to(dtype)
+        if func is F.embedding and kwargs.get("scale_grad_by_freq"):
+            return _scaled_by_frequency(*args, **kwargs)
         if func in _RECURRENT and args[0].is_cuda:  # cuDNN has no second derivative.
             with cleanup.Block():
                 cleanup.later(setattr, torch.backends.cudnn, "enabled", torch.backends.cudnn.enabled)
                 torch.backends.cudnn.enabled = False
                 return func(*args, **kwargs)
         return func(*args, **kwargs)
+
+
+def _scaled_by_frequency(input: Any, weight: Any, **options: Any) -> Any:
+    """The derivative of the native backward pass leaves the scale out."""
+    rows = F.embedding(input, weight, **options | {"scale_grad_by_freq": False})
+    counts = input.new_zeros(len(weight)).index_add(0, input.flatten(), torch.ones_like(input).flatten())
+    return rows.detach() + (rows - rows.detach()) / counts[input].unsqueeze(-1)
 
 
 def twice_differentiable() -> None:

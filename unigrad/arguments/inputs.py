@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from numbers import Number
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -46,7 +47,9 @@ class Data:
         self.leaves: list[Any] = []
         self.axes: list[int | None] = []  # Each leaf's batch axis.
         self.inputs = self._add(dict(inputs) if isinstance(inputs, Mapping) else inputs)
-        self.targets = self._add(targets)
+        self.given_inputs = inputs
+        # A sequence without arrays is one leaf, so that it can be split into samples as an array is.
+        self.targets = self._add(targets, lambda part: (type(part) is list or part is targets) and is_plain(part))
         found = masks.find(backend, self.leaves[: self.inputs.stop])
         marked = {i: BatchAxis(mask, self.axes[i]) for i, mask in found.items()}
         self.masks = self._add(marked) if marked else None
@@ -57,13 +60,14 @@ class Data:
             _is_host(leaf) or is_number(leaf) for leaf in given
         )
 
-    def _add(self, nest: Any) -> Part:
-        leaves, structure = nests.flatten(nest, self.backend)
+    def _add(self, nest: Any, is_leaf: Callable[[Any], bool] | None = None) -> Part:
+        leaves, structure = nests.flatten(nest, self.backend, is_leaf)
         axes: list[int | None] = [0] * len(leaves)
         if any(isinstance(leaf, BatchAxis) for leaf in leaves):
             marked = [leaf if isinstance(leaf, BatchAxis) else BatchAxis(leaf, 0) for leaf in leaves]
-            axes = [mark.axis for mark in marked for _ in nests.flatten(mark.value, self.backend)[0]]
-            leaves, structure = nests.flatten(structure.unflatten([mark.value for mark in marked]), self.backend)
+            axes = [mark.axis for mark in marked for _ in nests.flatten(mark.value, self.backend, is_leaf)[0]]
+            nest = structure.unflatten([mark.value for mark in marked])
+            leaves, structure = nests.flatten(nest, self.backend, is_leaf)
         start = len(self.leaves)
         self.leaves += leaves
         self.axes += axes
@@ -104,6 +108,13 @@ class Data:
         if isinstance(inputs, dict):
             return (), inputs
         return (tuple(inputs) if isinstance(inputs, tuple) else (inputs,)), {}
+
+
+def is_plain(value: Any) -> bool:
+    """Whether it is a list or a tuple of numbers or strings, at any depth."""
+    if type(value) not in (list, tuple) or not value:
+        return False
+    return all(isinstance(leaf, Number | str | bytes | np.bool_ | None) for leaf in nests.flatten(value, None)[0])
 
 
 def _narrowed(dtype: np.dtype) -> np.dtype:

@@ -13,12 +13,20 @@ Entrant = Callable[[], Arrays]
 
 _TRIALS = 5
 _MARGIN = 0.97
-_TOLERANCE, _ROUNDING = 1e-3, 1e-5
+_TOLERANCE = 1e-3
+_FLOOR = 1e-2  # An element that is small by cancellation counts as this share of its array's largest.
 
 
-def wins(rival: Entrant, incumbent: Entrant, to_numpy: Callable[[Array], np.ndarray]) -> bool:
-    agree = all(_agree(to_numpy(a), to_numpy(b)) for a, b in zip(rival(), incumbent(), strict=True))
-    return agree and is_faster(rival, incumbent)
+def wins(rival: Entrant, incumbent: Entrant, nudged: Entrant, to_numpy: Callable[[Array], np.ndarray]) -> bool:
+    """`nudged` is the incumbent, with its weights and floating inputs moved by a rounding error."""
+    found, expected = rival(), incumbent()
+    pairs = enumerate(zip(found, expected, strict=True))
+    if disputed := [i for i, (a, b) in pairs if not _agree(to_numpy(a), to_numpy(b))]:
+        moved = nudged()
+        if not all(_is_noise(*(to_numpy(own[i]) for own in (found, expected, moved))) for i in disputed):
+            return False
+    del found, expected
+    return is_faster(rival, incumbent)
 
 
 def is_faster(rival: Entrant, incumbent: Entrant) -> bool:
@@ -35,10 +43,19 @@ def is_faster(rival: Entrant, incumbent: Entrant) -> bool:
 
 
 def _agree(found: np.ndarray, expected: np.ndarray) -> bool:
-    """Compilers get some graphs wrong. An array of rounding errors agrees with any other."""
+    """Compilers get some graphs wrong, so every element must be close, for the scale of its own array."""
     if expected.dtype.kind not in "fc":
         return np.array_equal(found, expected)
     wide = np.promote_types(expected.dtype, np.float32)
     with np.errstate(all="ignore"):
-        error, size = np.linalg.norm(np.subtract(found, expected, dtype=wide)), np.linalg.norm(expected.astype(wide))
-    return bool(error <= _TOLERANCE * size + _ROUNDING < math.inf)
+        error, size = np.abs(np.subtract(found, expected, dtype=wide)), np.abs(expected).astype(np.finfo(wide).dtype)
+        return bool(np.all(error <= _TOLERANCE * (size + _FLOOR * size.max(initial=0))) and np.isfinite(error).all())
+
+
+def _is_noise(found: np.ndarray, expected: np.ndarray, moved: np.ndarray) -> bool:
+    """Some gradients are zero but for rounding, as that of attention's key bias. No two programs agree on those."""
+    if expected.dtype.kind not in "fc":
+        return False
+    wide = np.promote_types(expected.dtype, np.float32)
+    size, change = np.abs(expected.astype(wide)), np.abs(np.subtract(moved, expected, dtype=wide))
+    return bool(4 * change.sum() > size.sum() and np.abs(found.astype(wide)).max() <= 16 * size.max())

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from unigrad import arrays, nests
+from unigrad.arguments.inputs import is_plain
 from unigrad.call import Call, Seen
 from unigrad.contract.backend import Array, Arrays, Backend
 from unigrad.errors import ArgumentError, ArgumentTypeError
@@ -39,9 +40,12 @@ class Batch:
         self.backend, self.point, self._first_index = call.backend, call.point, first_index
         self._prepared = None if call.graph else call.prepared
         data, sizes, axes = call.data, {}, []
+        self.lists: list[int] = []  # The leaves that are lists of targets. Only a pass on one sample can take its part.
         for i, (leaf, axis) in enumerate(zip(data.leaves[: data.vector.start], data.axes, strict=False)):
             if axis is None:
                 continue
+            if type(leaf) in (list, tuple):
+                self.lists.append(i)
             if not self.backend.is_array(leaf):
                 if hasattr(leaf, "shape") and hasattr(leaf, "dtype") and len(leaf.shape):  # Sparse, ragged or text.
                     raise ArgumentTypeError(
@@ -63,13 +67,16 @@ class Batch:
             raise ArgumentError(
                 "A per-sample call needs known shapes, but an axis is None. Give the batch a fixed size."
             )
-        if len(set(sizes.values())) > 1:
+        lengths = [*sizes.values(), *(len(data.leaves[i]) for i in self.lists)]
+        if len(set(lengths)) > 1:
             raise ArgumentError(
-                f"Inputs and targets must have one batch size, got {', '.join(map(str, sizes.values()))}. "
+                f"Inputs and targets must have one batch size, got {', '.join(map(str, lengths))}. "
                 "Name another axis with ug.batch_axis(x, axis), or share an array with ug.batch_axis(x, None)."
             )
         self.split = Split(tuple(sizes), tuple(axes))
-        self.size: int = next(iter(sizes.values()))
+        self.size: int = lengths[0]
+        if self.size > 1 and not all(map(self.backend.is_array, data.leaves[: data.inputs.stop])):
+            _refuse_lists(data.given_inputs, self.size)
 
     def rows(self, start: int, stop: int) -> Point:
         """The samples from `start` to `stop`, with their indices."""
@@ -77,7 +84,8 @@ class Batch:
         like = leaves[self.split.positions[0]]
         if stop - start < self.size:
             own = [self.backend.part(leaves[i], axis, start, stop) for i, axis in zip(*self.split, strict=True)]
-            leaves = nests.replaced(leaves, self.split.positions, own)
+            own += [leaves[i][start:stop] for i in self.lists]
+            leaves = nests.replaced(leaves, (*self.split.positions, *self.lists), own)
         first = self._first_index
         return Point(leaves, self.point.arrays, self._indices(first + start, first + stop, like))
 
@@ -101,6 +109,15 @@ class Batch:
             own.append(arrays.zeros(backend, (*shape[:axis], 1, *shape[axis + 1 :]), self.point.leaves[i]))
         index = backend.from_numpy(np.zeros(1, np.int32), "int32", own[0])
         return Point(nests.replaced(self.point.leaves, self.split.positions, own), self.point.arrays, index)
+
+
+def _refuse_lists(inputs: Any, size: int) -> None:
+    for leaf in nests.flatten(inputs, None, lambda part: type(part) is list and is_plain(part))[0]:
+        if type(leaf) is list and len(leaf) == size:
+            raise ArgumentError(
+                f"Only arrays among the inputs are split into samples, but a list has {size} entries, one for each. "
+                "Pass it as an array, or share it between the samples with ug.batch_axis(x, None)."
+            )
 
 
 def check_chunk_size(chunk_size: Any) -> None:

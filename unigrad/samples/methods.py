@@ -71,6 +71,9 @@ class Samples:
             self.step, self.method = call.prepared.recall(self._key) or (self.step, method)
         elif method == "auto" and call.backend.prefers_loop(self.step):
             self.method = "loop"
+        if self.batch.lists:
+            call.prepared = None  # Each entry would be a trace of its own.
+            self.step, self.method = (self.step, "loop") if method in ("auto", "loop") else (1, method)
         self.method = "factored" if self.method == "auto" else self.method
 
     def map(self, reduce: Reduce, *static: Hashable) -> Iterator[Any]:
