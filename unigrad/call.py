@@ -246,7 +246,8 @@ class Call:
         # A model in a `Functional` can be chosen like a layer.
         run = Run(self.training, point.sample, hook, self.update_state, isinstance(hook, LayerCapture))
         on_write = on_write or ("rewind" if self._enclosed else "restart")
-        output, state = self._rollback.run(lambda: self.models.run(point.arrays, run, args, kwargs), on_write)
+        runs = iter([run, run._replace(on_layer=None)])  # A hook would take a repeated pass for a layer's second use.
+        output, state = self._rollback.run(lambda: self.models.run(point.arrays, next(runs), args, kwargs), on_write)
         if capture:
             (output,) = capture.activations().values()
         slots = self.models.slots

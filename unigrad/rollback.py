@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import weakref
 from collections.abc import Callable, Collection
 from typing import Any, TypeVar
@@ -71,7 +72,9 @@ class Rollback:
 
     def _changed_weights(self) -> Written:
         assert self._weights
-        return {id(self._models.slots[self._positions[i]].origin): x for i, x in self._weights.changed().items()}
+        changed = ((self._models.slots[self._positions[i]].origin, x) for i, x in self._weights.changed().items())
+        # A bare NDArray takes no weak reference, and belongs to no layer that could initialise itself.
+        return {id(origin): x for origin, x in changed if type(origin).__weakrefoffset__}
 
     def _rewind_attributes(self) -> None:
         if self._rewind:
@@ -81,6 +84,11 @@ class Rollback:
 
 def _differs(backend: Backend, a: Array, b: Array) -> bool:
     return backend.is_concrete(a) and not np.array_equal(backend.to_numpy(a), backend.to_numpy(b), equal_nan=True)
+
+
+def _may_be_a_flag(models: Models, position: int, value: Array) -> bool:
+    """Gluon has no buffers, so a layer often notes in a frozen scalar that it has been initialised."""
+    return models.slots[position].role == "frozen" and math.prod(models.backend.shape(value)) == 1
 
 
 def attribute_snapshot(models: Models) -> Callable[[], None]:
@@ -105,9 +113,12 @@ def initialise(models: Models, trial: Callable[[Arrays], Written], seen: FirstWr
         first = seen.irrevocable | trial(arrays)
         as_initialised = attribute_snapshot(models)
         state = {positions[key]: value for key, value in first.items() if models.slots[positions[key]].role == "state"}
+        flags = {key: value for key, value in first.items() if _may_be_a_flag(models, positions[key], value)}
+        state |= {positions[key]: value for key, value in flags.items()}
         again = trial(nests.replaced(arrays, list(state), state.values()))
-        once = {key: value for key, value in first.items() if key not in again}
+        once = {key: value for key, value in first.items() if key not in again and key not in flags}
         if not once.keys().isdisjoint(seen.suspects):
+            once |= flags
             models.write({positions[key]: value for key, value in once.items()})
             rewind = as_initialised
     for key in (*seen.suspects, *again):
