@@ -20,16 +20,18 @@ class Gap:
 
 GAPS: list[Gap] = []
 
-# The gradient where there is none: unigrad returns the framework's own choice.
+# The gradient where there is none: unigrad returns the framework's own choice, unless that is among `REPAIRED_KINKS`.
 KINKS: dict[str, dict[str, list[float]]] = {
     "abs": {"torch": [0], "tensorflow": [0], "mxnet": [0], "jax": [1]},
     "maximum": {"torch": [0.5], "tensorflow": [1], "mxnet": [1], "jax": [0.5]},
     "clip": {"torch": [1], "tensorflow": [1], "mxnet": [1], "jax": [0.5]},
-    "tied_maxima": {"torch": [0.5, 0.5], "tensorflow": [0.5, 0.5], "mxnet": [1, 1], "jax": [0.5, 0.5]},
+    "tied_maxima": {"torch": [0.5, 0.5], "tensorflow": [0.5, 0.5], "mxnet": [0.5, 0.5], "jax": [0.5, 0.5]},
     "norm": {"torch": [0, 0], "tensorflow": [0, 0], "mxnet": [nan, nan], "jax": [nan, nan]},
 }
 # Where the newest release of a framework has changed its choice.
 NEWER_KINKS: dict[tuple[str, str], list[float]] = {("clip", "torch"): [0]}
+# What a framework gives natively where that is no slope of the function from any side.
+REPAIRED_KINKS: dict[tuple[str, str], list[float]] = {("tied_maxima", "mxnet"): [1, 1]}
 
 
 def find_gap(backend: str, check_id: str) -> Gap | None:

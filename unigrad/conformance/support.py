@@ -44,7 +44,8 @@ def support_page(backends: Sequence[str]) -> str:
         if notes
         else "The suite's cases meet none.",
         "## Kinks",
-        "Where a function has no derivative, unigrad returns the framework's own choice.",
+        "Where a function has no derivative, unigrad returns the framework's own choice. On MXNet it makes tied "
+        "maxima share the gradient, where natively each gets all of it.",
         _markdown(
             ["Kink", *backends],
             ([kink, *(", ".join(f"{v:g}" for v in row[n]) for n in backends)] for kink, row in KINKS.items()),
