@@ -8,15 +8,17 @@ from typing import Any
 import numpy as np
 
 from unigrad import memory
-from unigrad.contract.backend import Array, Arrays, Backend, Differentiable, OneSample, Pullback, Stage
+from unigrad.contract.backend import Array, Arrays, Backend, Differentiable, OneSample, Preserved, Pullback, Stage
 from unigrad.contract.module import Module
 from unigrad.contract.taps import Tap
 from unigrad.errors import ArgumentError, UnigradError, UnsupportedError
 from unigrad_mxnet import intercept, kernels, namespace, private
-from unigrad_mxnet.gluon.modules import GluonModule, overwrite
+from unigrad_mxnet.gluon.modules import GluonModule
 from unigrad_mxnet.private import NDArray, mx
+from unigrad_mxnet.rules.missing import no_derivative
 from unigrad_mxnet.runtime import operators
 from unigrad_mxnet.runtime.session import recording, session
+from unigrad_mxnet.runtime.writes import Guard, overwrite
 from unigrad_mxnet.transforms.autograd import record
 from unigrad_mxnet.transforms.compiling import Compiled
 from unigrad_mxnet.transforms.tap import tap
@@ -95,6 +97,9 @@ class MXNetBackend(Backend):
         overwrite(array, value)
         return array
 
+    def preserve(self, weights: Arrays, graph: bool) -> Preserved:
+        return Guard(weights)
+
     def store(self, parameter: Any, gradient: Array) -> None:
         copies = [parameter] if isinstance(parameter, NDArray) else private.copies(parameter)
         array = next((copy for copy in copies if copy.ctx == gradient.ctx), copies[0])
@@ -104,7 +109,7 @@ class MXNetBackend(Backend):
                 "Set its grad_req to 'write' or call attach_grad(), or leave it out with params=."
             )
         with recording(False):
-            gradient.copyto(array.grad)
+            operators.cast(gradient, array.dtype).copyto(array.grad)
         private.mark_gradient_fresh(array)
 
     # Autograd
@@ -119,10 +124,7 @@ class MXNetBackend(Backend):
     def translate(self, error: Exception) -> UnigradError | None:
         if found := isinstance(error, mx.MXNetError) and re.search(r"Operator (\w+) is non-diff", str(error)):
             name = found[1].removeprefix("_backward_")
-            return UnsupportedError(
-                f"MXNet has no {'derivative' if name == found[1] else 'second derivative'} for the operator {name}. "
-                "Write that step with other operators, or detach its inputs."
-            )
+            return no_derivative(name, "derivative" if name == found[1] else "second derivative")
         if type(error) is RuntimeError and "was not initialized on context" in str(error):
             return ArgumentError(
                 f"The model and its inputs must be on one device. {error} "

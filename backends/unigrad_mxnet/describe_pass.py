@@ -4,17 +4,17 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
+from unigrad import cleanup
 from unigrad.contract.backend import Arrays
 from unigrad.contract.inspector import Inspector
 from unigrad.diagnosis.flow import TO_INTEGER, Flow
-from unigrad.diagnosis.patching import all_patched
 from unigrad.porting.form import Layer
 from unigrad_mxnet import intercept, private
 from unigrad_mxnet.describe import CONVOLUTIONS, describe, nn
 from unigrad_mxnet.private import NDArray, mx
 from unigrad_mxnet.rules import repairs
 from unigrad_mxnet.runtime import operators
-from unigrad_mxnet.runtime.session import current, session, standing_in
+from unigrad_mxnet.runtime.session import current, session, stand_in
 from unigrad_mxnet.runtime.tape import Attrs
 
 
@@ -36,12 +36,14 @@ class MXNetInspector(Inspector):
 
     @contextmanager
     def following(self, flow: Flow) -> Iterator[None]:
-        with intercept.tracing(), all_patched(_Follower(flow).patches()):
+        with intercept.tracing():
+            intercept.apply(_Follower(flow).patches())
             yield
 
     @contextmanager
     def substituting(self, variables: Arrays, values: Arrays) -> Iterator[Arrays]:
-        with standing_in(variables, values):
+        with cleanup.Block():
+            stand_in(variables, values)
             yield variables
 
 

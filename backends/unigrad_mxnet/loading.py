@@ -6,6 +6,8 @@ from types import ModuleType
 
 import numpy as np
 
+from unigrad import cleanup
+
 _DROPPED = {
     "PZERO": 0.0,
     "NZERO": -0.0,
@@ -29,10 +31,7 @@ def import_mxnet() -> ModuleType:
     """Lend NumPy the dropped names for the length of the import."""
     if "mxnet" in sys.modules:
         return importlib.import_module("mxnet")
-    lent = {name: value for name, value in _DROPPED.items() if name not in vars(np)}
-    vars(np).update(lent)
-    try:
+    with cleanup.Block():
+        for name in _DROPPED.keys() - vars(np).keys():
+            cleanup.patch(np, name, _DROPPED[name])
         return importlib.import_module("mxnet")
-    finally:
-        for name in lent:
-            del vars(np)[name]

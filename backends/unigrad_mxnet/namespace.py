@@ -239,7 +239,7 @@ def _reduce(name: str, x: Array, axis: Axis, keepdims: bool) -> Array:
         if after > 1:
             ones = full_like(x, 1, (before, 1, count))
             return reshape(op("batch_dot", ones, reshape(x, (before, count, after))), shape)
-    return reshape(op(name, x, axis=tuple(axes), keepdims=keepdims), shape)
+    return reshape(repairs.run(name, [x], {"axis": tuple(axes), "keepdims": keepdims})[0], shape)
 
 
 def sum(x: Array, /, *, axis: Axis = None, dtype: Any = None, keepdims: bool = False) -> Array:

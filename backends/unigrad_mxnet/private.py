@@ -2,14 +2,16 @@
 
 import ctypes
 import functools
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+import sys
+from collections.abc import Callable, Sequence
 from typing import Any
 
+from unigrad import cleanup
 from unigrad_mxnet.loading import import_mxnet
 
 mx = import_mxnet()
 NDArray = mx.nd.NDArray
+DENSE = (NDArray, mx.np.ndarray)
 Array = Any
 Patch = tuple[Any, str, Any]  # An object, one of its attributes, and the replacement.
 
@@ -17,6 +19,7 @@ _LIB, _check = mx.base._LIB, mx.base.check_call
 SCATTER_ADD = "_backward_gather_nd"  # The public `scatter_nd` keeps one of the values at a repeated index.
 _register = mx.ndarray.register
 _invoke = _register._imperative_invoke
+INVOKE = _register, "_imperative_invoke"
 
 
 # Operators by name. The generated Python functions cannot be observed, or be called from a symbol's description.
@@ -54,10 +57,11 @@ def symbol(op: str, inputs: list[Any], attrs: dict[str, Any], name: str) -> Any:
 
 def operator_patch(active: Callable[[], bool], run: Callable[..., list[Array]]) -> Patch:
     """Send each `nd` operator to `run(op, inputs, attrs, out)`."""
+    native = _register._imperative_invoke
 
     def dispatch(handle: int, inputs: Any, keys: Any, values: Any, out: Any, numpy: bool, many: bool) -> Any:
         if not active():
-            return _invoke(handle, inputs, keys, values, out, numpy, many)
+            return native(handle, inputs, keys, values, out, numpy, many)
         results = run(_describe(handle)[0], inputs, dict(zip(keys, values, strict=True)), out)
         if out is not None:
             return out
@@ -65,20 +69,34 @@ def operator_patch(active: Callable[[], bool], run: Callable[..., list[Array]]) 
             results = [r.as_np_ndarray() if numpy else r.as_nd_ndarray() for r in results]
         return results if many or len(results) > 1 else results[0]
 
-    return _register, "_imperative_invoke", dispatch
+    return *INVOKE, dispatch
 
 
-def patch(patches: list[Patch]) -> list[Patch]:
-    """Apply the patches, and return those that undo them."""
-    undo = [(owner, name, getattr(owner, name)) for owner, name, _ in patches]
-    for owner, name, replacement in patches:
-        setattr(owner, name, replacement)
-    return undo
+_SCOPES = (mx.context.Context._default_ctx, mx.name.NameManager._current, mx.gluon.block._BlockScope._current)
+
+
+def keep_thread_state() -> None:
+    """Put the modes and the scopes back as the block ends. MXNet's `with` blocks lose them to an interrupt."""
+    scopes = [dict(vars(scope)) for scope in _SCOPES]
+    cleanup.later(_restore, mx.autograd.is_recording(), mx.autograd.is_training(), mx.util.is_np_shape(), scopes)
+
+
+def _restore(recording: bool, training: bool, numpy_shapes: bool, scopes: list[dict[str, Any]]) -> None:
+    mx.autograd.set_recording(recording)
+    mx.autograd.set_training(training)
+    if mx.util.is_np_shape() != numpy_shapes:
+        mx.util.set_np_shape(numpy_shapes)
+    for scope, kept in zip(_SCOPES, scopes, strict=True):
+        vars(scope).clear()
+        vars(scope).update(kept)
 
 
 # What goes straight to the C API, and so past `operator_patch`.
 
-READS = ("MXNDArraySyncCopyToCPU", "MXNDArrayToDLPack", "MXNDArraySaveRawBytes")
+READS = (
+    *["MXNDArraySyncCopyToCPU", "MXNDArrayToDLPack", "MXNDArraySaveRawBytes", "MXNDArraySave"],
+    *["MXNDArraySyncCopyFromNDArray", "MXNDArrayGetDataNDArray", "MXNDArrayGetAuxNDArray"],
+)
 OPAQUE = {
     "MXAutogradBackwardEx": "a native backward pass",
     "MXAutogradMarkVariables": "attach_grad",
@@ -89,6 +107,7 @@ OPAQUE = {
 ROW_VIEWS = ("_at", "_slice")
 INDEXED_VIEW = "_get_nd_basic_indexing"
 HOST_WRITE = "_sync_copyfrom"
+ALLOCATE, ALLOCATING = "_new_alloc_handle", (mx.ndarray.ndarray, mx.np.multiarray)
 C_API = _LIB
 detach = NDArray.detach
 
@@ -103,14 +122,20 @@ def view(array: Array, shape: tuple[int, ...]) -> Array:
 # Arrays
 
 
-def lend(array: Array, handle: Any) -> Any:
-    """Make `array` refer to another's values and history wherever it is held. Returns the handle to give back."""
-    array.handle, own = handle, array.handle
-    return own
+def lend(array: Array, handle: Any) -> None:
+    """Make `array` refer to another's values and history wherever it is held."""
+    array.handle = handle
 
 
 def handle_of(array: Array) -> Any:
     return array.handle
+
+
+def alias(handle: Any) -> Array:
+    """The same memory, without history."""
+    new = mx.base.NDArrayHandle()
+    _check(_LIB.MXNDArrayDetach(handle, ctypes.byref(new)))
+    return NDArray(new)
 
 
 def label_fresh(arrays: Sequence[Array], call: object) -> None:
@@ -124,12 +149,15 @@ def is_whole(array: Array) -> bool:
     return type(array.writable) is list and array.writable[1] is array.handle
 
 
+def is_fresh(array: Array, call: object) -> bool:
+    return type(array.writable) is list and array.writable[0] is call
+
+
 def claim_fresh(array: Array, call: object) -> bool:
     """True once for each allocation that was labelled in this call."""
-    label = array.writable
-    if type(label) is not list or label[0] is not call:
+    if not is_fresh(array, call):
         return False
-    label[0] = None
+    array.writable[0] = None
     return True
 
 
@@ -185,11 +213,10 @@ def hybridized_graph(block: Any, args: tuple[Any, ...]) -> tuple[Any, dict[str, 
     gluon = mx.gluon.block
     flat, layout = gluon._flatten(args, "input")
     kept = {name: vars(block)[name] for name in ("_cached_graph", "_in_format", "_out_format")}
-    try:
+    with cleanup.Block():
+        cleanup.later(vars(block).update, kept)
         data, graph = block._get_graph(*args)
         expected, nesting = block._in_format, block._out_format
-    finally:
-        vars(block).update(kept)
     if [part for part in layout if part != -1] != [part for part in expected if part != -1]:
         return None
     inputs = dict(block.collect_params().items())
@@ -198,13 +225,22 @@ def hybridized_graph(block: Any, args: tuple[Any, ...]) -> tuple[Any, dict[str, 
     return graph, inputs, lambda outputs: gluon._regroup(outputs, nesting)
 
 
-@contextmanager
-def not_hybridized(block: Any) -> Iterator[None]:
-    active, block._active = block._active, False
-    try:
-        yield
-    finally:
-        block._active = active
+def unhybridize(block: Any) -> None:
+    """Until the `cleanup.Block` ends."""
+    cleanup.patch(block, "_active", False)
+
+
+_SMOOTH_LOSSES = {"SigmoidBinaryCrossEntropyLoss", "LogisticLoss", "HuberLoss"}
+
+
+def arguments_of_smooth_loss() -> dict[str, Any] | None:
+    """If the running operator was called by one of these losses. A patch of each would slow every call."""
+    frame: Any = sys._getframe()
+    while frame and frame.f_code.co_name != "hybrid_forward":
+        frame = frame.f_back
+    if frame and frame.f_globals is vars(mx.gluon.loss):
+        return frame.f_locals if frame.f_code.co_qualname.partition(".")[0] in _SMOOTH_LOSSES else None
+    return None
 
 
 def layer_options(layer: Any) -> dict[str, Any]:

@@ -15,7 +15,7 @@ nd = mx.nd
 
 
 def patched():
-    return [getattr(owner, name) for owner, name, _ in (*intercept._IN_CALLS, *intercept._IN_TRACES)]
+    return [getattr(owner, name) for owner, name, _ in (*intercept._in_calls(), *intercept._in_traces(None))]
 
 
 def scaled(function):

@@ -1,15 +1,12 @@
 """What one forward pass would do to a model's arrays: writes, and updates of running statistics."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
-from typing import Any
-
-from unigrad import errors
+from unigrad import cleanup, errors
 from unigrad.contract.module import Run, Slot
 from unigrad_mxnet.private import Array, mx
-from unigrad_mxnet.runtime.operators import cast, constant, cut, emit, full_like, op
-from unigrad_mxnet.runtime.session import current, recording, session, untraced
+from unigrad_mxnet.runtime.operators import cast, constant, emit, full_like, op
+from unigrad_mxnet.runtime.session import change, current, recording, session, start_recording
 from unigrad_mxnet.runtime.tape import Attrs, attribute
+from unigrad_mxnet.runtime.writes import Guard
 
 STATISTICS = ("running_mean", "running_var", "moving_mean", "moving_var")
 
@@ -22,35 +19,24 @@ def gets_a_copy(slot: Slot) -> bool:
 class ForwardPass:
     """It stands in `session.passes`, where the repairs find it."""
 
-    def __init__(self, slots: list[Slot], arrays: list[Array], run: Run, overwritten: dict[int, Any]) -> None:
-        self.slots, self.arrays, self.run = slots, arrays, run
+    def __init__(self, slots: list[Slot], arrays: list[Array], run: Run, guard: Guard | None) -> None:
+        self.slots, self.arrays, self.run, self.guard = slots, arrays, run, guard
         self.positions = {id(array): position for position, array in enumerate(arrays)}
         self.watches_layers = run.on_layer is not None
         self.batches: list[tuple[Array, int, int, Attrs]] = []
-        self.overwritten = overwritten
 
-    @contextmanager
-    def entered(self) -> Iterator[None]:
-        training, leaves = mx.autograd.is_training(), session.leaves
-        session.leaves = leaves | {id(a) for a in self.arrays if id(a) not in session.lent}
-        session.passes.append(self)
-        try:
-            mx.autograd.set_training(training if self.run.training is None else self.run.training)
-            with recording(True):
-                yield
-        finally:
-            session.passes.pop()
-            session.leaves = leaves
-            mx.autograd.set_training(training)
+    def begin(self) -> None:
+        """It lasts until the block ends."""
+        leaves = session.leaves | {id(a) for a in self.arrays if id(a) not in session.lent}
+        change(leaves=leaves, passes=[*session.passes, self])
+        cleanup.later(mx.autograd.set_training, mx.autograd.is_training())
+        if self.run.training is not None:
+            mx.autograd.set_training(self.run.training)
+        start_recording()
 
     def before_write(self, arrays: list[Array]) -> None:
-        for array in arrays:
-            position = self.positions.get(id(array))
-            if position is not None and session.tape:
-                session.tape.effects.append("writes to a parameter")
-            if position is not None and id(array) not in self.overwritten and not gets_a_copy(self.slots[position]):
-                with untraced():
-                    self.overwritten[id(array)] = cut(array), constant("_copy", array)
+        if session.tape and any(id(array) in self.positions for array in arrays):
+            session.tape.effects.append("writes to a parameter")
 
     def on_batch_statistics(self, x: Array, mean: Array, variance: Array, attrs: Attrs) -> None:
         position = self.positions.get(id(mean))
@@ -60,9 +46,17 @@ class ForwardPass:
         if self.run.keeps_state and position is not None and id(variance) in self.positions:
             self.batches.append((x, position, self.positions[id(variance)], attrs))
 
-    def state(self) -> dict[int, Array]:
+    def written_state(self) -> dict[int, Array]:
+        """As the layers' own code has left it."""
         held = current(self.arrays)
         values = {p: held[p] for p, slot in enumerate(self.slots) if gets_a_copy(slot)}
+        if self.guard and self.guard.written:  # A layer of the user's own may keep running statistics.
+            statistics = [p for p, slot in enumerate(self.slots) if slot.role == "state" and p not in values]
+            values |= {p: constant("_copy", held[p]) for p in statistics}
+        return values
+
+    def state(self) -> dict[int, Array]:
+        held, values = current(self.arrays), self.written_state()
         with recording(False):
             for x, mean, variance, attrs in self.batches:
                 momentum = attribute(attrs, "momentum", 0.9)

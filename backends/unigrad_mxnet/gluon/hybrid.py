@@ -5,10 +5,11 @@ from typing import Any
 
 import numpy as np
 
+from unigrad import cleanup
 from unigrad.errors import ArgumentError, UnsupportedError
 from unigrad_mxnet import private
 from unigrad_mxnet.private import Array, mx
-from unigrad_mxnet.rules import repairs
+from unigrad_mxnet.rules import kinks, repairs
 from unigrad_mxnet.runtime.session import session
 from unigrad_mxnet.runtime.tape import attribute
 
@@ -38,12 +39,15 @@ def call(block: Any, *args: Any) -> Any:
             f"A SymbolBlock takes the inputs that its graph was made with, but got {len(args)} that differ from them "
             "in number or nesting. Pass a tuple with one array for each of its input names."
         )
-    with private.not_hybridized(block):
+    with cleanup.Block():
+        private.unhybridize(block)
         return mx.gluon.HybridBlock.forward(block, *args)
 
 
 def _parse(symbol: Any) -> dict[str, Any]:
-    found = _graphs.pop(id(symbol), None) or (symbol, json.loads(symbol.tojson(remove_amp_cast=False)))
+    if not (found := _graphs.pop(id(symbol), None)):
+        found = symbol, json.loads(symbol.tojson(remove_amp_cast=False))
+        kinks.smooth_losses(found[1]["nodes"])
     _graphs[id(symbol)] = found
     if len(_graphs) > _GRAPHS_KEPT:
         del _graphs[next(iter(_graphs))]

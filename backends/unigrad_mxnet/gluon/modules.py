@@ -1,30 +1,20 @@
 """Gluon blocks and parameters, as the core sees them."""
 
 import functools
+import operator
 from collections.abc import Callable, Collection, Hashable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from typing import Any
 
-from unigrad import errors
+from unigrad import cleanup, errors, nests
 from unigrad.contract.module import LayerHook, Module, Run, Running, Slot
 from unigrad_mxnet import private
 from unigrad_mxnet.gluon.forward_pass import STATISTICS, ForwardPass, gets_a_copy
 from unigrad_mxnet.intercept import scope
 from unigrad_mxnet.private import Array, mx
-from unigrad_mxnet.runtime.operators import constant, dtype_of
-from unigrad_mxnet.runtime.session import recording, standing_in
-
-
-def overwrite(array: Array, value: Array) -> None:
-    """In place, so that the array keeps its gradient buffer and a `static_alloc` graph its address."""
-    with recording(False):
-        _clear(array)
-        private.invoke("_copyto", [value], {}, array)
-
-
-def _clear(array: Array) -> None:
-    """After an inference pass oneDNN may hold a kernel in a layout that nothing can be copied to."""
-    private.invoke("_zeros", [], {"shape": array.shape, "dtype": dtype_of(array)}, array)
+from unigrad_mxnet.runtime.operators import constant
+from unigrad_mxnet.runtime.session import recording, stand_in
+from unigrad_mxnet.runtime.writes import Guard, clear
 
 
 def _role(name: str, parameter: Any) -> Any:
@@ -48,8 +38,9 @@ class GluonModule(Module):
 
     def __init__(self, model: Any, like: Array | None) -> None:
         self.model, self.ctx = model, None if like is None else like.ctx
-        if isinstance(model, mx.gluon.Block):
-            named = [(path + n, p) for path, b in _walk(model) for n, p in private.own_parameters(b).items()]
+        self._blocks = list(_walk(model)) if isinstance(model, mx.gluon.Block) else []
+        if self._blocks:
+            named = [(path + n, p) for path, b in self._blocks for n, p in private.own_parameters(b).items()]
         else:
             named = [("", model)] if isinstance(model, mx.gluon.Parameter) else list(model.items())
         self.unbuilt = any(private.is_deferred(p) for _, p in named)
@@ -59,10 +50,18 @@ class GluonModule(Module):
                     f"A model's parameters must be initialised, but {name or parameter.name!r} is not. "
                     "Call .initialize() or .load_parameters() first."
                 )
-        self._overwritten: dict[int, tuple[Array, Array]] = {}  # What passes wrote to, and its old value.
+        self._guard: Guard | None = None
+        self._state: dict[int, Array] = {}  # As the last pass of the call in progress has left it.
+        self._flagged: list[int] = []
         self.slots = [Slot(name, _role(name or p.name, p), p) for name, p in named if private.copies(p)]
+        states = [slot.name for slot in self.slots if slot.role == "state"]
+        self._stateful = {name[: name.rfind(".") + 1] for name in states}  # The paths of their layers.
 
     def read(self) -> list[Array]:
+        arrays = self._own_arrays()
+        return nests.replaced(arrays, list(self._state), self._state.values()) if self._state else arrays
+
+    def _own_arrays(self) -> list[Array]:
         return [self._nearest(private.copies(slot.origin)) for slot in self.slots]
 
     def _nearest(self, copies: list[Array]) -> Array:
@@ -74,70 +73,84 @@ class GluonModule(Module):
             for position, value in [(position, value.copy()) for position, value in values.items()]:
                 parameter = self.slots[position].origin
                 for array in private.copies(parameter):
-                    _clear(array)
+                    clear(array)
                 parameter.set_data(value)
         return self.model
 
     def layers(self) -> Mapping[str, Any]:
-        if not isinstance(self.model, mx.gluon.Block):
-            return {}
-        return {path[:-1]: block for path, block in _walk(self.model) if path}
+        return {path[:-1]: block for path, block in self._blocks if path}
 
     def holders(self) -> Iterator[tuple[Any, Collection[Any]]]:
-        blocks = (block for _, block in _walk(self.model)) if isinstance(self.model, mx.gluon.Block) else ()
-        return ((holder, list(holder)) for block in blocks for holder in private.holders(block))
+        return ((holder, list(holder)) for _, block in self._blocks for holder in private.holders(block))
+
+    def attributes(self) -> list[dict[str, Any]]:
+        return [vars(block) for _, block in self._blocks]
+
+    def flagged(self) -> list[int]:
+        return self._flagged
 
     def modes(self) -> Hashable:
         return mx.autograd.is_training(), tuple(slot.origin.grad_req == "null" for slot in self.slots)
 
     @contextmanager
     def running(self, arrays: list[Array], run: Run) -> Iterator[Running]:
-        self._restore()
-        own = self.read()
-        with scope(), ExitStack() as stack:
-            forward = ForwardPass(self.slots, own, run, self._overwritten)
-            stand_ins = {}
+        with scope():
+            if self._guard:
+                self._guard.restore()
+            own, stand_ins = self._own_arrays(), {}
             for slot, array, given in zip(self.slots, own, arrays, strict=True):
                 if gets_a_copy(slot):
                     given = constant("_copy", given)
+                elif given is not array and self._guard:
+                    self._guard.watch([given])
                 if given is not array:
                     stand_ins[id(array)] = array, given
             if stand_ins:
-                stack.enter_context(standing_in(*zip(*stand_ins.values(), strict=True)))
+                stand_in(*zip(*stand_ins.values(), strict=True))
             if run.on_layer:
                 own_call = {"": self.model} if run.hooks("") and isinstance(self.model, mx.gluon.Block) else {}
-                stack.callback(_unhook, _hook({**own_call, **self.layers()}, run.on_layer))
-            stack.enter_context(forward.entered())
+                _hook({**own_call, **self.layers()}, run.on_layer)
+            forward = ForwardPass(self.slots, own, run, self._guard)
+            forward.begin()
+            before = [(path, block, dict(vars(block))) for path, block in self._blocks if path in self._stateful]
             yield Running(self.model, forward.state)
+            if self._guard:
+                self._state = forward.written_state()
+                paths = tuple(path for path, block, old in before if _differ(vars(block), old))
+                self._flagged = [i for i in self._state if self.slots[i].name.startswith(paths)]
 
     @contextmanager
     def guard(self, training: bool | None) -> Iterator[None]:
-        """A weight that a pass writes to is put back only now, as the backward pass reads it."""
-        try:
+        """For running statistics and the copies on other contexts. The core preserves the rest."""
+        with cleanup.Block():
+            cleanup.later(vars(self).update, _guard=None, _state={}, _flagged=[])
+            self._guard = Guard(
+                array
+                for slot, own in zip(self.slots, self._own_arrays(), strict=True)
+                for array in private.copies(slot.origin)
+                if slot.role == "state" or array is not own
+            )
             yield
-        finally:
-            self._restore()
-
-    def _restore(self) -> None:
-        while self._overwritten:
-            overwrite(*self._overwritten.popitem()[1])
 
 
-def _hook(layers: Mapping[str, Any], on_layer: LayerHook) -> list[tuple[Any, Any]]:
-    """Gluon's own hooks cannot replace an output. A layer with two names is hooked by its first."""
+def _differ(attributes: dict[str, Any], before: dict[str, Any]) -> bool:
+    return len(attributes) != len(before) or not all(map(operator.is_, attributes.values(), before.values()))
+
+
+def _hook(layers: Mapping[str, Any], on_layer: LayerHook) -> None:
+    """Until the block ends, by a layer's first name. Gluon's own hooks cannot replace an output."""
 
     def forward(name: str, layer: Any, native: Callable[..., Any], *args: Any) -> Any:
         return on_layer(name, layer, args, native(*args))
 
-    hooked = []
     for name, layer in {id(layer): (name, layer) for name, layer in reversed(list(layers.items()))}.values():
-        hooked.append((layer, vars(layer).get("forward")))
-        vars(layer)["forward"] = functools.partial(forward, name, layer, layer.forward)
-    return hooked
+        hooked = functools.partial(forward, name, layer, layer.forward)
+        cleanup.later(_unhook, layer, hooked, vars(layer).get("forward"))
+        vars(layer)["forward"] = hooked  # `setattr` would refuse another type.
 
 
-def _unhook(hooked: list[tuple[Any, Any]]) -> None:
-    for layer, own in hooked:
+def _unhook(layer: Any, hooked: Any, own: Any) -> None:
+    if vars(layer).get("forward") is hooked and own is None:
         del vars(layer)["forward"]
-        if own is not None:
-            vars(layer)["forward"] = own
+    elif vars(layer).get("forward") is hooked:
+        vars(layer)["forward"] = own

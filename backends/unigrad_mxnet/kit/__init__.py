@@ -6,40 +6,12 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-import unigrad as ug
 from unigrad.conformance.kit import Function, Kit
 from unigrad.conformance.nets import Net, Weights
-from unigrad.conformance.trial import Mismatch, Trial
 
 from .models import Model, nn
 from .ops import OPS, mx
-
-
-def _pooling_in_inference_mode(t: Trial) -> None:
-    """oneDNN's max pooling keeps its workspace only in training mode."""
-    x = np.random.default_rng(0).permutation(384).reshape(2, 3, 8, 8) / 384
-    maxima = x.reshape(2, 3, 4, 2, 4, 2).max((3, 5)).repeat(2, 2).repeat(2, 3)
-    for hybridized in (False, True):
-        layer = nn.MaxPool2D()
-        layer.hybridize(hybridized)
-        t.expect(1.0 * (x == maxima), ug.input_grad, layer, t.array(x))
-
-
-def _asynchronous_failure(t: Trial) -> None:
-    """The engine reports an operator's failure when its result is read, which may be long after."""
-
-    def failing(x: Any) -> Any:
-        return x * mx.nd.random.normal(0, -1, shape=x.shape, ctx=x.context)
-
-    try:
-        t.bind(ug.input_grad, failing)(t.array([1, 2]))
-    except (mx.MXNetError, ValueError) as error:
-        if "scale" not in str(error):
-            raise
-    else:
-        raise Mismatch("the operator's failure did not come from the call that caused it")
-    t.expect(np.array([2, 4]), ug.input_grad, lambda x: x * x, t.array([1, 2]))
-
+from .pitfalls import EXTRAS
 
 _HYBRIDIZE: dict[str, dict[str, bool]] = {"hybridized": {}, "static": {"static_alloc": True, "static_shape": True}}
 
@@ -63,7 +35,7 @@ class MXNetKit(Kit):
     flavours = ("eager", *_HYBRIDIZE)
     traced = tuple(_HYBRIDIZE)
     pauses: ClassVar = {"pause": mx.autograd.pause}
-    extras: ClassVar = {"max_pooling": _pooling_in_inference_mode, "asynchronous_failure": _asynchronous_failure}
+    extras: ClassVar = EXTRAS
     lazy_dense = _lazy_dense
     scalar_shape = (1,)
     ops = OPS

@@ -7,6 +7,7 @@ from typing import Any
 
 from unigrad_mxnet import private
 from unigrad_mxnet.private import Array, mx
+from unigrad_mxnet.rules import kinks
 from unigrad_mxnet.rules.table import Table
 from unigrad_mxnet.runtime.operators import (
     arange,
@@ -23,9 +24,15 @@ from unigrad_mxnet.runtime.operators import (
 from unigrad_mxnet.runtime.session import recording, session, untraced
 from unigrad_mxnet.runtime.tape import Attrs, attribute
 from unigrad_mxnet.runtime.variables import surely_unwanted, surely_wanted
+from unigrad_mxnet.runtime.writes import before_write
 
 Repair = Callable[[str, list[Array], Attrs], list[Array]]
 _REPAIRS = Table[Repair]()
+_REPAIRS.register(*kinks.EXTREMES)(kinks.extreme)
+_REPAIRS.register(*kinks.ABSOLUTES)(kinks.absolute)
+_REPAIRS.register("Pooling_v1")(kinks.pooling_v1)
+# The optimisers' steps, and Python code that runs out of sight.
+_WRITE_TO_OPERANDS = ("_update", "_update_phase1", "reset_arrays", "Custom")
 
 _COMPARISONS = ("equal", "not_equal", "greater", "greater_equal", "lesser", "lesser_equal")
 PREDICATES = [
@@ -53,6 +60,9 @@ _INDICES = {
     **dict.fromkeys(["take", "pick", "gather_nd", "softmax_cross_entropy"], 1),
     **dict.fromkeys(["reshape_like", "broadcast_like", "slice_like"], 1),
     **dict.fromkeys(["SequenceMask", "SequenceReverse", "SequenceLast"], 1),
+    **dict.fromkeys(["_contrib_boolean_mask", "_contrib_index_copy", "ROIPooling", "_contrib_PSROIPooling"], 1),
+    **dict.fromkeys(["LinearRegressionOutput", "LogisticRegressionOutput", "MAERegressionOutput"], 1),
+    **dict.fromkeys(["SoftmaxOutput", "SVMOutput"], 1),
 }
 
 
@@ -60,10 +70,11 @@ def run(name: str, inputs: Sequence[Array], attrs: Attrs, out: Any = None) -> li
     """What an operator call means inside a unigrad call."""
     if out is not None:
         targets = out if isinstance(out, list | tuple) else [out]
-        for forward in session.passes:
-            forward.before_write(targets)
+        before_write(targets)
         if name == "_copyto" and not is_float(targets[0]):
             inputs = [cut(inputs[0])]
+    if name.endswith(_WRITE_TO_OPERANDS):
+        before_write(inputs)
     if name not in _REPAIRS:
         return emit(name, inputs, attrs, out)
     results = _REPAIRS[name](name, list(inputs), attrs)
@@ -275,3 +286,43 @@ def _product(name: str, inputs: list[Array], attrs: Attrs) -> list[Array]:
     if attribute(attrs, "keepdims", False):
         return [reshape(rows, [1 if a in axes else size for a, size in enumerate(shape)])]
     return [reshape(rows, [shape[a] for a in kept])]
+
+
+@_REPAIRS.register("_image_flip_left_right", "_image_flip_top_bottom")
+def _flip_image(name: str, inputs: list[Array], attrs: Attrs) -> list[Array]:
+    """Its native gradient is that of a copy."""
+    return emit("reverse", inputs, {"axis": 1 if name.endswith("right") else 0})
+
+
+@_REPAIRS.register("_image_to_tensor")
+def _image_to_tensor(name: str, inputs: list[Array], attrs: Attrs) -> list[Array]:
+    """Likewise."""
+    (x,) = inputs
+    axes = (2, 0, 1) if x.ndim == 3 else (0, 3, 1, 2)
+    return [op("_div_scalar", op("transpose", cast(x, "float32"), axes=axes), scalar=255)]
+
+
+@_REPAIRS.register("_npi_where_lscalar", "_npi_where_rscalar")
+def _where_scalar(name: str, inputs: list[Array], attrs: Attrs) -> list[Array]:
+    """The native gradient goes to the elements that were not chosen."""
+    condition, x = inputs
+    branches = [full_like(x, attribute(attrs, "scalar")).as_np_ndarray(), x]
+    return emit("_npi_where", [condition, *branches[:: 1 if name.endswith("lscalar") else -1]], {})
+
+
+@_REPAIRS.register("_npi_var", "_npi_std")
+def _spread(name: str, inputs: list[Array], attrs: Attrs) -> list[Array]:
+    """The native gradient is zero."""
+    if not is_float(inputs[0]):
+        return emit(name, inputs, attrs)
+    x, axes = inputs[0].as_np_ndarray(), reduced_axes(attrs, inputs[0].ndim)
+    squares = mx.np.square(x - x.mean(axes, keepdims=True))
+    count = math.prod(x.shape[a] for a in axes) - attribute(attrs, "ddof", 0)
+    variance = squares.sum(axes, keepdims=bool(attribute(attrs, "keepdims", False))) / count
+    return [cast(variance if name == "_npi_var" else mx.np.sqrt(variance), attribute(attrs, "dtype") or x.dtype)]
+
+
+@_REPAIRS.register("_np_atleast_1d", "_np_atleast_2d", "_np_atleast_3d")
+def _at_least(name: str, inputs: list[Array], attrs: Attrs) -> list[Array]:
+    """Likewise."""
+    return [reshape(x, y.shape) for x, y in zip(inputs, _unrecorded(name, inputs, attrs), strict=True)]

@@ -2,16 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
+from unigrad import cleanup
 from unigrad_mxnet import private
 from unigrad_mxnet.private import Array, mx
 
 if TYPE_CHECKING:
     from unigrad_mxnet.runtime.tape import Tape
+    from unigrad_mxnet.runtime.writes import Guard
 
 
 @dataclass
@@ -30,9 +31,23 @@ class Session:
     passes: list[Any] = field(default_factory=list)  # The forward passes of models, innermost last.
     lowering: Mapping[str, Any] = field(default_factory=dict)  # Operators to replace with simpler ones.
     operators: set[str] = field(default_factory=set)  # What the innermost `vjp` has run.
+    guards: list[Guard] = field(default_factory=list)  # Of the models in the call.
+    allocated: dict[int, Any] = field(default_factory=dict)  # The handles of the arrays that were made empty.
 
 
 session = Session()
+
+
+def change(**fields: Any) -> None:
+    """Set fields of the session until the block ends."""
+    cleanup.later(vars(session).update, {name: getattr(session, name) for name in fields})
+    vars(session).update(fields)
+
+
+def start_recording() -> None:
+    """Until the block ends."""
+    cleanup.later(mx.autograd.set_recording, mx.autograd.is_recording())
+    mx.autograd.set_recording(True)
 
 
 def current(arrays: Iterable[Array]) -> list[Array]:
@@ -41,33 +56,31 @@ def current(arrays: Iterable[Array]) -> list[Array]:
     return [lent.get(id(array), array) for array in arrays]
 
 
-@contextmanager
-def standing_in(arrays: Sequence[Array], stand_ins: Sequence[Array]) -> Iterator[None]:
-    """Make each array its stand-in, for everyone who holds it: a block, a list or a closure."""
-    before, stand_ins, own = session.lent, current(stand_ins), []
-    session.lent = before | {id(a): s for a, s in zip(arrays, stand_ins, strict=True)}
-    try:
-        for array, handle in zip(arrays, list(map(private.handle_of, stand_ins)), strict=True):
-            own.append((array, private.handle_of(array)))
-            private.lend(array, handle)
-        yield
-    finally:
-        for array, handle in reversed(own):
-            private.lend(array, handle)
-        session.lent = before
+def stand_in(arrays: Sequence[Array], stand_ins: Sequence[Array]) -> None:
+    """Until the block ends, each array is its stand-in for everyone who holds it: a block, a list or a closure."""
+    stand_ins = current(stand_ins)
+    change(lent=session.lent | {id(a): s for a, s in zip(arrays, stand_ins, strict=True)})
+    cleanup.later(_lend, list(arrays), list(map(private.handle_of, arrays)))
+    _lend(arrays, list(map(private.handle_of, stand_ins)))
 
 
-@contextmanager
-def untraced() -> Iterator[None]:
-    tape, session.tape = session.tape, None
-    try:
-        yield
-    finally:
-        session.tape = tape
+def _lend(arrays: Sequence[Array], handles: Sequence[Any]) -> None:
+    for array, handle in zip(arrays, handles, strict=True):
+        private.lend(array, handle)
+
+
+class untraced(cleanup.Block):
+    def __enter__(self) -> None:
+        super().__enter__()
+        if session.tape:
+            change(tape=None)
 
 
 class recording:
-    """Turns recording on or off and leaves the mode alone, which `autograd.record` and `pause` do not."""
+    """Turns recording on or off and leaves the mode alone, which `autograd.record` and `pause` do not.
+
+    If an interrupt skips its end, the call's scope does that work. So a generator must not yield inside it.
+    """
 
     def __init__(self, on: bool) -> None:
         self.on = on

@@ -29,7 +29,7 @@ def attribute(attrs: Attrs, name: str, default: Any = None) -> Any:
 
 def draws(op: str) -> bool:
     """Whether the operator may draw random numbers."""
-    return op.startswith(("_random_", "_sample_", "_shuffle", "_npi_", "Dropout", "RNN", "Custom"))
+    return op.startswith(("_random_", "_sample_", "_shuffle", "_npi_", "_image_random_", "Dropout", "RNN", "Custom"))
 
 
 @dataclass(eq=False, slots=True)

@@ -1,15 +1,16 @@
 """Pullbacks through MXNet's own backward pass."""
 
-from collections.abc import Hashable, Iterator
-from contextlib import contextmanager
+from collections.abc import Hashable
 
+from unigrad import cleanup
 from unigrad.contract.backend import Arrays, Differentiable, Gradients, Pullback
 from unigrad.errors import Defeated
 from unigrad_mxnet import private
 from unigrad_mxnet.intercept import scope
 from unigrad_mxnet.private import Array, mx
+from unigrad_mxnet.rules.missing import MISSING, require_derivatives
 from unigrad_mxnet.runtime.operators import full_like, op, tape
-from unigrad_mxnet.runtime.session import current, recording, session, standing_in, untraced
+from unigrad_mxnet.runtime.session import change, current, session, stand_in, start_recording, untraced
 from unigrad_mxnet.runtime.tape import draws
 from unigrad_mxnet.runtime.variables import mark, watch
 from unigrad_mxnet.transforms.taped import TapedPullback
@@ -75,17 +76,13 @@ def _sources(array: Array) -> set[str]:
         return set()
 
 
-@contextmanager
-def _differentiating(variables: Arrays) -> Iterator[tuple[Arrays, set[str]]]:
-    """Record for these marked variables. Yields the anchors and the operators' names, filled on leaving."""
-    before = session.marked, session.anchors, session.operators
-    session.marked, session.anchors, session.operators = set(map(id, variables)), [], set()
-    try:
-        with recording(True):
-            yield session.anchors, session.operators
-    finally:
-        before[2].update(session.operators)
-        session.marked, session.anchors, session.operators = before
+def _differentiate(variables: Arrays) -> tuple[Arrays, set[str]]:
+    """Record for these marked variables until the block ends. Returns the anchors and the operators' names, to come."""
+    anchors, operators = list[Array](), set[str]()
+    cleanup.later(session.operators.update, operators)
+    change(marked=set(map(id, variables)), anchors=anchors, operators=operators)
+    start_recording()
+    return anchors, operators
 
 
 class NativePullback(Pullback):
@@ -97,7 +94,9 @@ class NativePullback(Pullback):
         self._zeros: dict[Hashable, Array] = {}  # Watched arrays of one kind share their memory.
         self._wanted = mark([*primals, *variables])
         primals, aliases = self._wanted[: len(primals)], self._wanted[len(primals) :]
-        with standing_in(variables, aliases), _differentiating(self._wanted) as (self._anchors, self._operators):
+        with cleanup.Block():
+            stand_in(variables, aliases)
+            self._anchors, self._operators = _differentiate(self._wanted)
             outputs, aux = fn(primals, variables, self._watch)
             self.outputs, self.aux = current(outputs), current(aux)
 
@@ -111,6 +110,9 @@ class NativePullback(Pullback):
 
     def pull(self, cotangents: Gradients) -> Gradients:
         with scope():
+            if not self._operators.isdisjoint(MISSING):
+                heads = (output for output, g in zip(self.outputs, cotangents, strict=True) if g is not None)
+                require_derivatives(heads, set().union(*map(_sources, self._wanted)))
             return _gradients(self.outputs, cotangents, self._wanted + self._anchors)[: len(self._wanted)]
 
     def pull_many(self, cotangents: Gradients) -> Gradients:

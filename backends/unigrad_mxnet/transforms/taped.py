@@ -7,7 +7,7 @@ from unigrad_mxnet.private import Array
 from unigrad_mxnet.rules.derivatives import pull_back
 from unigrad_mxnet.rules.lowering import LOWERINGS
 from unigrad_mxnet.runtime.operators import op
-from unigrad_mxnet.runtime.session import current, recording, session
+from unigrad_mxnet.runtime.session import change, current, recording
 from unigrad_mxnet.runtime.tape import Node
 from unigrad_mxnet.transforms.vectorise import vmap
 
@@ -27,14 +27,11 @@ class TapedPullback(Pullback):
 
     def __init__(self, fn: Differentiable, primals: Arrays, variables: Arrays, *, graph: bool) -> None:
         self._graph, self._wanted = graph, list[Array]()
-        kept, session.keeps_history = session.keeps_history, True
-        try:
-            with recording(True), tracing(lowering=LOWERINGS) as trace:
-                primals = [self._watch(primal) for primal in primals]
-                self._wanted += current(variables)
-                outputs, aux = fn(primals, variables, self._watch)
-        finally:
-            session.keeps_history = kept
+        with recording(True), tracing(lowering=LOWERINGS) as trace:
+            change(keeps_history=True)
+            primals = [self._watch(primal) for primal in primals]
+            self._wanted += current(variables)
+            outputs, aux = fn(primals, variables, self._watch)
         self.outputs, self.aux, self._opaque = current(outputs), current(aux), trace.opaque
         self._live = set(map(id, self._wanted))
         self._nodes: list[Node] = []

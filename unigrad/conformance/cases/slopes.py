@@ -10,7 +10,7 @@ import numpy as np
 import unigrad as ug
 
 from ..check import scenario
-from ..gaps import KINKS, NEWER_KINKS
+from ..gaps import KINKS, NEWER_KINKS, REPAIRED_KINKS
 from ..kit import Function
 from ..reference import OPS, derivative
 from ..trial import Trial, require
@@ -103,11 +103,30 @@ _KINKS: dict[str, tuple[Callable[[Any, Any], Any], list[float]]] = {
 }
 
 
+def _native_slope(t: Trial, name: str, function: Function, x: Any) -> np.ndarray:
+    """The framework's own, or what unigrad puts in place of a faulty one."""
+    native = t.kit.numpy(t.kit.native_grad(function, x))
+    repaired = native.tolist() == REPAIRED_KINKS.get((name, t.kit.name))
+    return np.array(KINKS[name][t.kit.name], native.dtype) if repaired else native
+
+
+@scenario("slope", each=WAYS, prepared=True, quick=("input_grad", "jvp", "per_sample_grad"))
+def maximum_of_copies(t: Trial, way: str) -> None:
+    """The maxima tie, but the function is smooth, so no convention may show."""
+
+    def function(x: Any) -> Any:
+        column = t.ops.reshape(x, (-1, 1))
+        return t.ops.reshape(t.ops.max(t.ops.concat(column, column, column)), (-1, 2))
+
+    expected, call = call_by(t, way, function, 1 + 0 * X)
+    t.match(call(), expected)
+
+
 @scenario("slope", each=_KINKS, prepared=True)
 def kink(t: Trial, name: str) -> None:
     kinked, at = _KINKS[name]
     function, x = (lambda x: kinked(t.ops, x)), t.array(at)
-    native = t.kit.numpy(t.kit.native_grad(function, x))
+    native = _native_slope(t, name, function, x)
     if t.kit.name in KINKS[name] and native.tolist() != NEWER_KINKS.get((name, t.kit.name)):
         t.match(native, np.array(KINKS[name][t.kit.name]), numpy=True)
     t.expect(native, ug.input_grad, function, x)
@@ -119,6 +138,6 @@ def check_grad_names_the_kink(t: Trial, name: str) -> None:
     kinked, at = _KINKS[name]
     function, x = (lambda x: kinked(t.ops, x)), t.array(at)
     central = derivative(lambda x: kinked(OPS, x).sum(), np.array(at, float))
-    agrees = np.allclose(t.kit.numpy(t.kit.native_grad(function, x)), central)
+    agrees = np.allclose(_native_slope(t, name, function, x), central)
     report = str(ug.check_grad(function, x))
     require("wrong rule" not in report and (agrees or "kink" in report), report)
