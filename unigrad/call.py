@@ -238,16 +238,17 @@ class Call:
 
     def _run(self, point: Point, on_layer: LayerHook | None, on_write: str = "") -> tuple[Any, dict[int, Array]]:
         capture = None if self.output is None else LayerCapture(self.models, [self.output])
-        inputs = self._protected(point.leaves[: self.data.inputs.stop])
-        if self.data.masks:
-            masks.attach(self.backend, inputs, self.data.masks.nest(point.leaves))
-        args, kwargs = self.data.arguments(inputs)
-        hook = capture or on_layer
-        # A model in a `Functional` can be chosen like a layer.
-        run = Run(self.training, point.sample, hook, self.update_state, isinstance(hook, LayerCapture))
-        on_write = on_write or ("rewind" if self._enclosed else "restart")
-        runs = iter([run, run._replace(on_layer=None)])  # A hook would take a repeated pass for a layer's second use.
-        output, state = self._rollback.run(lambda: self.models.run(point.arrays, next(runs), args, kwargs), on_write)
+
+        def forward(observed: bool) -> tuple[Any, dict[int, Array]]:
+            inputs = self._protected(point.leaves[: self.data.inputs.stop])
+            if self.data.masks:
+                masks.attach(self.backend, inputs, self.data.masks.nest(point.leaves))
+            hook = (capture or on_layer) if observed else None
+            # A model in a `Functional` can be chosen like a layer.
+            run = Run(self.training, point.sample, hook, self.update_state, isinstance(hook, LayerCapture))
+            return self.models.run(point.arrays, run, *self.data.arguments(inputs))
+
+        output, state = self._rollback.run(forward, on_write or ("rewind" if self._enclosed else "restart"))
         if capture:
             (output,) = capture.activations().values()
         slots = self.models.slots

@@ -38,16 +38,19 @@ class Rollback:
         self._rewind: Callable[[], None] | None = None
         cleanup.later(self._rewind_attributes)
 
-    def run(self, forward: Callable[[], T], on_write: str) -> T:
-        """`on_write`, for a new kind of write: "restart" the call, "rewind" the attributes later, or "ignore" it."""
+    def run(self, forward: Callable[[bool], T], on_write: str) -> T:
+        """`forward` is told whether the call observes this pass.
+
+        `on_write`, for a new kind of write: "restart" the call, "rewind" the attributes later, or "ignore" it.
+        """
         if self._weights is None:
-            return forward()
+            return forward(True)
         if self._used:  # Not earlier: a backward pass needs the weights that its forward pass saw.
             self._weights.restore()
             self._rewind_attributes()
         self._used, self._rewind = True, None if on_write == "ignore" else attribute_snapshot(self._models)
         with self._weights.watching():
-            result = forward()
+            result = forward(True)
         changed, slots = self._changed_weights(), self._models.slots
         flagged = [member.slots[i] for member in self._models.members if member.module for i in member.module.flagged()]
         suspects = {key for key in (*changed, *(id(slots[i].origin) for i in flagged)) if key not in _recurring}
@@ -55,7 +58,7 @@ class Rollback:
             self._rewind = None
         elif on_write == "restart" and not all(key in _initialised for key in suspects):
             if changed:  # A layer may keep its note where it cannot be put back, as in a closure.
-                self.run(forward, "rewind")
+                self.run(lambda _: forward(False), "rewind")
             again = self._changed_weights()
             raise FirstWrite(suspects, {key: value for key, value in changed.items() if key not in again})
         return result

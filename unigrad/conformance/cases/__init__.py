@@ -2,6 +2,7 @@
 
 from . import (  # noqa: F401
     arguments,
+    bound,
     composition,
     devices,
     factored,

@@ -15,7 +15,7 @@ from ..case import direction
 from ..check import callable_models, every, mutable, scenario
 from ..reference import derivative
 from ..trial import Trial, require
-from .layers import MLP, NORMALISED
+from .layers import MLP, NORMALISED, SCALED
 
 A, B = np.array([1.0, 2, 3]), np.array([4.0, 5, 7])
 LABELS = np.array([[1, 3], [0, 0], [2, 1]])
@@ -194,3 +194,25 @@ def batch_axis(t: Trial, method: str) -> None:
 @scenario("argument")
 def backend(t: Trial) -> None:
     t.match(ug.input_grad(t.ops.sin, A.astype("float32"), backend=t.kit.name), np.cos(A), numpy=True)
+
+
+@scenario("argument", each=("auto", "factored", "vmap", "loop"), prepared=True, quick=("auto",))
+def list_of_targets(t: Trial, method: str) -> None:
+    """Each sample's loss gets `targets[i : i + 1]`."""
+    model, x = t.build(SCALED).model, np.array([[1.0, 2], [3, 4], [5, 6]])
+    call = t.bind(ug.per_sample_grad, model, loss=lambda y, words: y * len(words[0]), method=method)
+    for words in (["a", "bb", "ccc"], ("dddd", "e", "ff")):
+        t.match(call(t.array(x), words), {"w": x * np.array([[len(word)] for word in words])})
+    with t.raises(ValueError, "3, 2"):
+        call(t.array(x), ["a", "bb"])
+    t.match(call(t.array(x), ug.batch_axis(["bb"], None)), {"w": 2 * x})
+
+
+@scenario("argument")
+def list_among_inputs(t: Trial) -> None:
+    """With an entry for each sample, it may be meant either way."""
+    model = ug.Functional(lambda w, x, scales: t.ops.mul(w, x) * sum(scales), t.array([[1, 1]]))
+    x = np.array([[1.0, 2], [3, 4]])
+    t.refuses(ValueError, "list batch_axis", ug.per_sample_grad, model, (t.array(x), [1, 2]))
+    t.match(ug.per_sample_grad(model, (t.array(x), ug.batch_axis([1, 2], None))), {"params": 3 * x[:, None]})
+    t.match(ug.per_sample_grad(model, (t.array(x), [1, 1, 1])), {"params": 3 * x[:, None]})

@@ -84,11 +84,11 @@ def inside_native_autograd(t: Trial, variant: str) -> None:
     t.match(t.kit.numpy(t.kit.differentiators[name](_cosine_by(t, op))(t.array(X))), -np.sin(X), numpy=True)
 
 
-def _compilers(kit: type[Kit]) -> list[str]:
+def compilers(kit: type[Kit]) -> list[str]:
     return [name for name in kit.transforms if name in ("jit", "function", "compile")]
 
 
-@scenario("composition", each=_compilers, flavours=every)
+@scenario("composition", each=compilers, flavours=every)
 def grads_leave_a_compiled_function(t: Trial, name: str) -> None:
     s = t.build(MLP)
     grads = t.kit.transforms[name](lambda x: ug.param_grad(s.model, x, s.y, loss=MLP.loss))(s.x)
