@@ -32,7 +32,7 @@ class Rollback:
     """For the passes of one call. Each starts from the same weights, as does whatever follows the `cleanup` block."""
 
     def __init__(self, models: Models, arrays: Arrays, graph: bool) -> None:
-        self._models, self._used = models, False
+        self._models, self._arrays, self._used = models, arrays, False
         self._positions = [i for i, slot in enumerate(models.slots) if slot.role in ("weight", "frozen")]
         self._weights = models.backend.preserve([arrays[i] for i in self._positions], graph)
         self._rewind: Callable[[], None] | None = None
@@ -57,10 +57,11 @@ class Rollback:
         if not suspects:
             self._rewind = None
         elif on_write == "restart" and not all(key in _initialised for key in suspects):
+            first = self.written(self._arrays)
             if changed:  # A layer may keep its note where it cannot be put back, as in a closure.
                 self.run(lambda _: forward(False), "rewind")
-            again = self._changed_weights()
-            raise FirstWrite(suspects, {key: value for key, value in changed.items() if key not in again})
+            again = self.written(self._arrays)
+            raise FirstWrite(suspects, {key: value for key, value in first.items() if key not in again})
         return result
 
     def written(self, arrays: Arrays) -> Written:
