@@ -1,6 +1,7 @@
 """What it takes for a backward pass to be rightly differentiated again."""
 
 import contextlib
+import re
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
@@ -26,7 +27,7 @@ _FRONTS = {
     for front in (F.layer_norm, F.rms_norm, F.group_norm, F.batch_norm, F.instance_norm)
 }
 # Their nodes, where they were called out of sight.
-_UNSOUND = ("WeightNormInterfaceBackward", "NativeLayerNormBackwardBackward", "NativeBatchNormBackwardBackward")
+_UNSOUND = re.compile(r"WeightNormInterfaceBackward|\w*(Layer|Batch)NormBackwardBackward")
 _RECURRENT = (torch.lstm, torch.gru, torch.rnn_tanh, torch.rnn_relu)
 _ATTENTION = {"flash": False, "mem_efficient": False, "cudnn": False, "math": True}
 
@@ -43,6 +44,8 @@ class _Unfusing(TorchFunctionMode):
             return _UNFUSED[func](*args, **kwargs).to(dtype)
         if func is F.embedding and kwargs.get("scale_grad_by_freq"):
             return _scaled_by_frequency(*args, **kwargs)
+        if func is getattr(F, "linear_cross_entropy", None):  # In chunks, it saves its gradient as a constant.
+            kwargs = kwargs | {"options": None}
         if func in _RECURRENT and args[0].is_cuda:  # cuDNN has no second derivative.
             with cleanup.Block():
                 cleanup.later(setattr, torch.backends.cudnn, "enabled", torch.backends.cudnn.enabled)
@@ -77,7 +80,7 @@ def checked(nodes: Iterable[Any]) -> contextlib.ExitStack:
             if isinstance(node, torch.autograd.function.BackwardCFunction):
                 stack.enter_context(node.register_prehook(_make_recorded))
                 stack.enter_context(node.register_hook(_require_recorded(node.name())))
-            elif node.name().startswith(_UNSOUND):
+            elif _UNSOUND.match(node.name()):
                 raise UnsupportedError(
                     f"torch's derivative of {node.name()} is wrong, and its operator was called where it cannot be "
                     "replaced, as in TorchScript. Pass the model as it was before scripting."

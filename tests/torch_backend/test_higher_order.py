@@ -30,6 +30,10 @@ FUNCTIONS = {
     "checkpointed attention": lambda x, v: checkpoint(attention, (x * v)[None], use_reentrant=False),
     "checkpointed norm": lambda x, v: checkpoint(lambda x: F.layer_norm(x, (4,), v), x, use_reentrant=True),
 }
+if hasattr(F, "linear_cross_entropy"):
+    FUNCTIONS["chunked cross-entropy"] = lambda x, v: F.linear_cross_entropy(
+        x[0], x[1] * v, torch.arange(4), options=nn.LinearCrossEntropyOptions()
+    )
 
 
 @pytest.mark.parametrize("name", FUNCTIONS)

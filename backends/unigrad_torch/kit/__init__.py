@@ -14,11 +14,10 @@ from torch import nn
 from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
 
-import unigrad as ug
 from unigrad.conformance import nets
 from unigrad.conformance.kit import Function, Kit
 from unigrad.conformance.nets import EPSILON, LayerWeights, Net, Scope, Weights
-from unigrad.conformance.trial import Trial, require
+from unigrad_torch.kit.pitfalls import EXTRAS
 
 
 class Cube(torch.autograd.Function):
@@ -156,34 +155,6 @@ _WRAPPERS: dict[str, Callable[[Any, Any], Any]] = {
 }
 
 
-def _autocast_keeps_weight_gradients(t: Trial) -> None:
-    """A pass without gradients would leave casts without history in autocast's cache."""
-    x = t.array([[1, 2], [3, 4]])
-    layer = nn.Linear(2, 1, device=x.device)
-    with torch.autocast(x.device.type, torch.bfloat16):
-        t.expect({"weight": np.array([[4, 6]]), "bias": np.array([2])}, ug.param_grad, layer, x)
-        rows = {"weight": np.array([[[1, 2]], [[3, 4]]]), "bias": np.ones((2, 1))}
-        t.expect(rows, ug.per_sample_grad, layer, x)
-        layer(x).sum().backward()
-    t.match(layer.weight.grad, np.array([[4, 6]]))
-
-
-def _inference_tensor(t: Trial) -> None:
-    with torch.inference_mode():
-        x = t.array([1, 2, 3])
-    t.expect(np.array([2, 4, 6]), ug.input_grad, lambda x: x * x, x)
-
-
-def _meta_device(t: Trial) -> None:
-    """torch has one CPU device. On "meta", anything made on the CPU or read on the host would raise."""
-    model = nn.Sequential(nn.Linear(4, 5), nn.Tanh(), nn.Linear(5, 2)).to("meta")
-    x = torch.empty(3, 4, device="meta")
-    for op in (ug.input_grad, ug.param_grad, ug.per_sample_grad, ug.jacobian, ug.per_sample_norm, ug.grad_gram):
-        result = t.bind(op, model)(x)
-        for array in result.values() if isinstance(result, ug.Grads) else [result]:
-            require(array.is_meta, f"{op.__name__} left the meta device for {array.device}")
-
-
 class TorchKit(Kit):
     name = "torch"
     flavours = ("eager",)
@@ -192,11 +163,7 @@ class TorchKit(Kit):
     pauses: ClassVar = {"no_grad": torch.no_grad, "inference_mode": torch.inference_mode}
     transforms: ClassVar = {"vmap": torch.vmap, "compile": partial(torch.compile, backend="aot_eager")}
     differentiators: ClassVar = {"grad": lambda function: torch.func.grad(lambda x: function(x).sum())}
-    extras: ClassVar = {
-        "autocast": _autocast_keeps_weight_gradients,
-        "inference_tensor": _inference_tensor,
-        "meta_device": _meta_device,
-    }
+    extras = EXTRAS
     lazy_dense = nn.LazyLinear
     hosts_keras = True
     ops = OPS
