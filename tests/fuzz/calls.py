@@ -213,6 +213,19 @@ FORMS = (
 )  # fmt: skip
 
 
+def unpacked(call, result):
+    """A call's result as plain dicts of arrays, which a compiled function can return."""
+    parts = {}
+    if call.options["with_value"]:
+        value, result = result
+        parts["value"] = {"output": value.output}
+    if call.op is ug.clipped_grad:
+        parts["norms"] = {"sample_norms": result.sample_norms}
+    if call.op is ug.layer_grad:
+        return parts | {"result": dict(zip(("activation", "grad"), result["entry"], strict=True))}
+    return parts | {"result": dict(result) if isinstance(result, ug.Grads) else {"result": result}}
+
+
 def draw_forms(case, count, rng):
     defined = [form for form in FORMS if form is not hvp or not case.has(Trait.SURROGATE)]
     return [defined[i] for i in rng.choice(len(defined), count, replace=False)]

@@ -48,6 +48,7 @@ class Framework:
     blocks: Blocks
     losses: dict  # Native loss objects, by the name of the formula in `losses.py` that each computes.
     compilers = (False,)  # The values of `Case.compiled`: ways in which the model itself is compiled.
+    jits = (None,)  # Wrappers that compile a function, for calls inside the user's own compiled code.
     seeds_per_shape = 1
 
     def __init__(self, device):
@@ -85,6 +86,13 @@ class Framework:
         Takes and gives NumPy arrays, with `None` for a gradient that the framework does not give.
         """
         raise NotImplementedError
+
+    def second_derivative(self, model, x, ids, training, cotangent, direction):
+        """The derivatives of `vjp`'s gradients times `direction`: in `x`, each parameter and the cotangent.
+
+        `None` where the framework has none. Only their rounding errors are used.
+        """
+        return None
 
     def rounded_cotangent(self, case, output, targets):
         """That of the case's native loss in float32, if its kernel is right but rounds more than NumPy does."""

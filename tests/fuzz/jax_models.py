@@ -1,5 +1,7 @@
 """Blocks of Flax NNX, and the gradient of `jax.vjp`."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -11,6 +13,8 @@ from tests.fuzz.framework import CLASSES, TOKENS, Blocks, Framework, Trait, forw
 BLOCKS = Blocks()
 block = BLOCKS.add
 BOTH = (False, True)
+# Without XLA's library fusions, one of which is faulty, and without its slow optimisations.
+PLAIN = {"xla_cpu_experimental_ynn_fusion_type": "", "xla_backend_optimization_level": 0}
 
 
 class Layer(nnx.Module):
@@ -263,6 +267,7 @@ class Model(nnx.Module):
 class Native(Framework):
     blocks = BLOCKS
     losses = {}  # noqa: RUF012
+    jits = (None, jax.jit, jax.jit)
     seeds_per_shape = 20  # Eager JAX compiles each operator for each shape, which is most of its time.
 
     def __init__(self, device):
@@ -273,6 +278,10 @@ class Native(Framework):
     def build(self, case, dtype):
         model = Model(case)  # Its layers compute in the dtype of the weights that they are given.
         model.eval()
+        if case.twin:
+            model.passes = functools.partial(self._pass, model)
+            if not case.has(Trait.LOOPS):  # Compiling the whole pass takes less time than compiling each operator.
+                model.passes = jax.jit(functools.partial(self._pass, model), compiler_options=PLAIN)
         return model
 
     def variables(self, model):
@@ -293,19 +302,25 @@ class Native(Framework):
     def numpy(self, array):
         return np.array(array.get_value() if isinstance(array, nnx.Variable) else array)
 
-    def vjp(self, model, x, ids, training):
+    def _pass(self, model, x, ids, values, state, cotangent):
         def function(x, values):
             own = nnx.clone(model)
-            own.train() if training else own.eval()
-            for parameter, value in zip(self.variables(own)[0], values, strict=True):
-                parameter.set_value(value)
-            return own(x, self.array(ids))
+            own.train() if model.case().training else own.eval()
+            parameters, statistics = self.variables(own)
+            for variable, value in zip(parameters + statistics, values + state, strict=True):
+                variable.set_value(value)
+            return own(x, ids)
 
-        with jax.enable_x64(x.dtype == "float64"):
-            output, pullback = jax.vjp(function, self.array(x), [p.get_value() for p in self.variables(model)[0]])
+        output, pullback = jax.vjp(function, x, values)
+        return output, pullback(cotangent)
 
-        def pull(cotangent):
+    def vjp(self, model, x, ids, training):
+        values = [[variable.get_value() for variable in own] for own in self.variables(model)]
+
+        def run(cotangent):
             with jax.enable_x64(x.dtype == "float64"):
-                return [self.numpy(g) for g in jax.tree.leaves(pullback(self.array(cotangent)))]
+                arrays = model.passes(self.array(x), self.array(ids), *values, self.array(cotangent))
+            return [self.numpy(array) for array in jax.tree.leaves(arrays)]
 
-        return self.numpy(output), pull
+        rows = len(x) * (2 if model.case().pairs else 1)
+        return run(np.zeros((rows, CLASSES), x.dtype))[0], lambda cotangent: run(cotangent)[1:]

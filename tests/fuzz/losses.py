@@ -13,6 +13,7 @@ TINY = 1e-22  # The squares of such gradients underflow in float32.
 class Loss(NamedTuple):
     targets: Callable  # (rng, size) -> targets
     formula: Callable  # (output, targets) -> value and cotangent, in the output's dtype
+    saturates: bool = False  # Its curvature is `p - p * p`, which cancels.
 
 
 def _labels(rng, size):
@@ -39,9 +40,9 @@ def _binary_cross_entropy(z, y):
 
 
 LOSSES = {
-    "labels": Loss(_labels, _cross_entropy),
-    "soft_labels": Loss(_uniform, _cross_entropy),  # They do not sum to one.
-    "binary": Loss(_uniform, _binary_cross_entropy),
+    "labels": Loss(_labels, _cross_entropy, True),
+    "soft_labels": Loss(_uniform, _cross_entropy, True),  # They do not sum to one.
+    "binary": Loss(_uniform, _binary_cross_entropy, True),
     "mse": Loss(_normal, lambda z, y: (((z - y) ** 2).mean(), 2 * (z - y) / z.size)),
     "squares": Loss(_normal, lambda z, y: (((z * y) ** 2).sum(), 2 * z * y * y)),
     "tiny": Loss(_normal, lambda z, y: (((z - y) ** 2).sum() * TINY, 2 * (z - y) * TINY)),

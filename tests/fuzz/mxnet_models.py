@@ -261,7 +261,6 @@ def through_python(d, how):
 
 
 MIXERS = {
-    "cumsum": lambda F, h: F.cumsum(h, axis=1),
     "softmax": lambda F, h: F.softmax(h, axis=1),
     "log_softmax": lambda F, h: F.log_softmax(h),
     "log": lambda F, h: F.log(1 + h * h),
@@ -276,8 +275,10 @@ def mixer(d, how):
     return after_dense(d, MIXERS[how])
 
 
-@block(Trait.FIRST_ORDER)
-def sort(d, twin):
+@block(Trait.FIRST_ORDER, how=("sort", "cumsum"))
+def first_order_mixer(d, how, twin):
+    if how == "cumsum":
+        return after_dense(d, lambda F, z: F.cumsum(z, axis=1))
     # Without an axis, the native backward pass raises.
     return after_dense(d, lambda F, z: F.sort(z, axis=2) if twin else F.sort(z))
 

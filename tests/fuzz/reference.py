@@ -17,6 +17,7 @@ STEP = 2.0**-24
 class Pass(NamedTuple):
     output: np.ndarray
     loss: np.ndarray
+    cotangent: np.ndarray
     grads: dict
 
 
@@ -28,7 +29,8 @@ class Twins:
         self._model = functools.cache(lambda dtype: framework.build(case._replace(twin=True), dtype))
         self._loaded = {}
 
-    def vjp(self, point, dtype, start, stop):
+    def _arguments(self, point, dtype, start, stop):
+        """For a pass at this point, and the values that it has gradients for."""
         framework, model = self.framework, self._model(dtype)
         parameters, state = framework.variables(model)
         if self._loaded.get(dtype) is not point or self.case.has(Trait.WRITES | Trait.BATCH_STATISTICS):
@@ -36,15 +38,36 @@ class Twins:
                 framework.assign(variable, point.values[key].astype(dtype))
             self._loaded[dtype] = point
         x = point.values[INPUT][start:stop].astype(dtype)
-        output, pull = framework.vjp(model, x, point.ids[start:stop], self.case.training)
-        assert output.dtype == dtype, f"the twin computes in {output.dtype}, not {dtype}"
         primals = {INPUT: x} | {key: point.values[key] for key in range(len(parameters))}
+        return (model, x, point.ids[start:stop], self.case.training), primals
+
+    def vjp(self, point, dtype, start, stop):
+        arguments, primals = self._arguments(point, dtype, start, stop)
+        output, pull = self.framework.vjp(*arguments)
+        assert output.dtype == dtype, f"the twin computes in {output.dtype}, not {dtype}"
 
         def pullback(cotangent):
             pairs = zip(primals.items(), pull(cotangent.astype(dtype)), strict=True)
             return {key: np.zeros(x.shape) if g is None else g.astype("float64") for (key, x), g in pairs}
 
         return output, pullback
+
+    def second_order_error(self, point, size, cotangent, vector):
+        """What float32 loses in the native second derivative, by key, and in the output's tangent.
+
+        A wrong rule is as wrong in float64, so it cancels and loosens no tolerance.
+        """
+        cotangent, results = np.concatenate([cotangent, -cotangent]) if self.case.pairs else cotangent, []
+        for dtype in ("float32", "float64"):
+            arguments, primals = self._arguments(point, dtype, 0, size)
+            direction = [vector.get(key, np.zeros_like(x)).astype(dtype) for key, x in primals.items()]
+            results.append(self.framework.second_derivative(*arguments, cotangent.astype(dtype), direction))
+        if None in results:
+            return dict.fromkeys(primals, 0), 0
+        *errors, tangent = (rounded - exact for rounded, exact in zip(*results, strict=True))
+        return dict(zip(primals, errors, strict=True)), np.subtract(
+            *np.split(tangent, 2)
+        ) if self.case.pairs else tangent
 
 
 class Reference:
@@ -62,15 +85,17 @@ class Reference:
         first, second = np.split(self._jiggle(output), 2)
         return first - second, lambda cotangent: pull(self._jiggle(np.concatenate([cotangent, -cotangent])))
 
+    def _targets(self, start, stop):
+        return None if self.point.targets is None else self.point.targets[start:stop]
+
     def _gradient(self, start, stop):
         output, pull = self.vjp(start, stop)
-        targets = None if self.point.targets is None else self.point.targets[start:stop]
-        case = self.twins.case
+        case, targets = self.twins.case, self._targets(start, stop)
         loss, cotangent = LOSSES[case.loss].formula(output, targets)
         if self.dtype == "float32" and case.native_loss:
             native = self.twins.framework.rounded_cotangent(case, output, targets)
             cotangent = cotangent if native is None else native
-        return Pass(output, loss, pull(cotangent))
+        return Pass(output, loss, cotangent, pull(cotangent))
 
     def _jacobian(self, start, stop):
         output, pull = self.vjp(start, stop)
@@ -88,7 +113,8 @@ class Reference:
 
     def hvp(self, size, vector):
         """Central differences of the native gradient, since native second derivatives are often missing or wrong."""
-        after, before = (self.moved(vector, step).gradient(0, size).grads for step in (STEP, -STEP))
+        ahead, behind = (self.moved(vector, step).gradient(0, size) for step in (STEP, -STEP))
+        after, before = ahead.grads, behind.grads
         product = {key: (after[key] - before[key]) / (2 * STEP) for key in after}
         if self.dtype == "float64":
             return product
@@ -98,7 +124,14 @@ class Reference:
         for key, own in product.items():
             error = rounded[key] - exact[key]
             own += error * max(overall, _largest(own) / _largest(exact[key], error))
-        return product
+        # To that come the errors of the model's curvature, and of the output's tangent on its way through the loss.
+        lost, tangent_error = self.twins.second_order_error(self.point, size, ahead.cotangent, vector)
+        loss = LOSSES[self.twins.case.loss]
+        cotangent = loss.formula(ahead.output + tangent_error, self._targets(0, size))[1] - ahead.cotangent
+        if loss.saturates:  # Its curvature keeps one rounding of `p`, however small it is.
+            cotangent += np.finfo("float32").eps * (ahead.output - behind.output) / (2 * STEP * size)
+        pulled = self.vjp(0, size)[1](cotangent)
+        return {key: own + lost[key] + pulled[key] for key, own in product.items()}
 
     def jiggled(self, rng):
         """The float32 loop with every value moved to a neighbouring float, so that each rounding falls anew."""

@@ -10,7 +10,7 @@ import numpy as np
 
 import unigrad as ug
 from tests.fuzz.accuracy import assert_accurate
-from tests.fuzz.calls import Draw, draw_forms
+from tests.fuzz.calls import Draw, draw_forms, unpacked
 from tests.fuzz.cases import INPUT, draw_case, spelled
 from tests.fuzz.framework import Trait
 from tests.fuzz.reference import Reference, Twins
@@ -87,19 +87,28 @@ class Run:
         self._doing = doing
         step = ug.prepare(call.op, model, **options) if prepared else functools.partial(call.op, model, **options)
         # A step's second call has other weights and data. On its third it may try another compiler.
-        for i, batch in enumerate(draw.pick((0, 1), (0, 1), (0, 1, 1, 0)) if prepared else (0,)):
+        batches = draw.pick((0, 1), (0, 1), (0, 1, 1, 0)) if prepared else (0,)
+        call = call._replace(options=options)
+
+        def function(inputs, targets):
+            return unpacked(call, step(inputs, targets) if "loss" in options else step(inputs))
+
+        jit = draw.pick(*self.framework.jits)
+        if jit and not (prepared or draw.convert is np.asarray or self.case.has(Trait.LOOPS)):
+            function, doing = jit(function), f"{doing}, inside jit"
+        for i, batch in enumerate(batches):
             self._doing = doing + f", prepared, call {i + 1}" * prepared
             self.counts["calls"] += 1
-            self._check_call(call._replace(options=options), step, batch, draw.convert)
+            self._check_call(call, function, batch, draw.convert)
 
-    def _check_call(self, call, step, batch, convert):
+    def _check_call(self, call, function, batch, convert):
         subject, point = self.subject, self.subject.points[batch]
         subject.load(point)
         data = subject.data(point, call.samples.start, call.samples.stop, convert)
         before = subject.snapshot(data)
         mixes = call.per_sample and self.case.training and self.case.has(Trait.BATCH_STATISTICS)
         try:
-            result = step(*data) if "loss" in call.options else step(data[0])
+            result = function(*data)
         except (BatchStatisticsError, ug.UnsupportedError) as error:
             if not (mixes if isinstance(error, BatchStatisticsError) else self._may_refuse(call)):
                 raise
@@ -118,21 +127,20 @@ class Run:
 
     def _check_result(self, call, result, batch):
         subject = self.subject
-        if call.options["with_value"]:
-            value, result = result
+        if "value" in result:
             spans = [(i, i + 1) for i in call.samples] if call.per_sample else [(0, call.samples.stop)]
             self._compare(
-                {"output": subject.numpy(value.output)},
+                subject.read(result["value"]),
                 batch,
                 lambda ref: {"output": np.concatenate([ref.gradient(*span).output for span in spans])},
             )
-        got = subject.read(result)
+        got = subject.read(result["result"])
         if call.op is ug.clipped_grad:
             share = np.sqrt(sum(np.square(own, dtype="float64").sum() for own in got.values()))
             share /= call.options["max_norm"] * len(call.samples)
             assert share <= BOUND, f"a sample adds {share:.6g} times max_norm"
             self.counts["bounds"] += 1
-            norms = {"sample_norms": subject.numpy(result.sample_norms)}
+            norms = subject.read(result["norms"])
             self._compare(norms, batch, lambda ref: {"sample_norms": call.sample_norms(ref)})
 
         def expected(ref):

@@ -1,7 +1,5 @@
 """The model that unigrad is given, and the way from its names and arrays to the reference's keys and back."""
 
-from collections.abc import Mapping
-
 import numpy as np
 
 import unigrad as ug
@@ -61,14 +59,7 @@ class Subject:
     def named(self, arrays):
         return {self.names[key] if isinstance(key, int) else key: own for key, own in arrays.items()}
 
-    def read(self, result):
-        """A call's result as a dict of NumPy arrays."""
-        if isinstance(result, ug.Grads):
-            arrays = dict(result)
-        elif isinstance(result, Mapping):
-            arrays = dict(zip(("activation", "grad"), result["entry"], strict=True))
-        else:
-            arrays = {"result": result}
+    def read(self, arrays):
         arrays = {name: self.numpy(own) for name, own in arrays.items()}
         assert all(own.dtype == "float32" for own in arrays.values()), "the result is not in float32"
         return arrays

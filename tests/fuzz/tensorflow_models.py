@@ -1,5 +1,7 @@
 """Blocks of Keras on TensorFlow, and the gradient of a `GradientTape`."""
 
+import functools
+
 import keras
 import numpy as np
 import tensorflow as tf
@@ -327,6 +329,7 @@ class Native(Framework):
         "binary": keras.losses.BinaryCrossentropy(from_logits=True),
         "mse": keras.losses.MeanSquaredError(),
     }
+    jits = (None, None, None, functools.partial(tf.function, autograph=False))
 
     def build(self, case, dtype):
         policy = keras.config.dtype_policy()

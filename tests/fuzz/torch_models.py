@@ -3,6 +3,7 @@
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.utils import parametrizations, rnn
 from torch.utils.checkpoint import checkpoint
 
@@ -430,3 +431,15 @@ class Native(Framework):
             return [None if leaf.grad is None else self.numpy(leaf.grad) for leaf in leaves]
 
         return self.numpy(output), pull
+
+    def second_derivative(self, model, x, ids, training, cotangent, direction):
+        x, cotangent = self.array(x).requires_grad_(), self.array(cotangent).requires_grad_()
+        leaves = [x, *model.train(training).parameters()]
+        with torch.backends.cudnn.flags(enabled=False), sdpa_kernel(SDPBackend.MATH):
+            output = model(x, self.array(ids))
+        try:
+            grads = torch.autograd.grad(output, leaves, cotangent, create_graph=True, materialize_grads=True)
+            slope = sum((g * self.array(own)).sum() for g, own in zip(grads, direction, strict=True))
+            return [self.numpy(g) for g in torch.autograd.grad(slope, [*leaves, cotangent], materialize_grads=True)]
+        except RuntimeError:
+            return None
