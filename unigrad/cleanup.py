@@ -8,6 +8,7 @@ run. What a block fails to undo is thus undone by the block around it.
 import functools
 import os
 import threading
+import weakref
 from collections import defaultdict
 from collections.abc import Callable
 from contextlib import AbstractContextManager, ExitStack
@@ -19,6 +20,7 @@ T = TypeVar("T")
 
 _ABSENT = object()
 _pending: defaultdict[int, list[Callable[[], object]]] = defaultdict(list)  # By thread.
+_locks: "weakref.WeakSet[Lock]" = weakref.WeakSet()
 
 
 def later(undo: Callable[..., object], /, *args: Any, **kwargs: Any) -> None:
@@ -56,6 +58,10 @@ def _base(owner: Any) -> Any:
 
 class Block:
     """A `with` block that ends by undoing, latest first, all that was noted since it began."""
+
+    # For a block whose start was interrupted.
+    _pending: list[Callable[[], object]] = []  # noqa: RUF012
+    _depth = 0
 
     def __enter__(self) -> None:
         self._pending = _pending[threading.get_ident()]
@@ -109,7 +115,7 @@ class Lock:
 
     def __init__(self) -> None:
         self._lock: Any = threading.RLock()
-        _after_fork(self._renew)
+        _locks.add(self)
 
     def hold(self) -> None:
         """Until the block ends."""
@@ -128,6 +134,8 @@ class Lock:
 
 def _end_other_threads_calls() -> None:
     """A forked process has none of the other threads, so their calls would stay half done for good."""
+    for lock in _locks:  # First, as an undoing may need one.
+        lock._renew()
     for thread in [thread for thread, pending in _pending.items() if pending and thread != threading.get_ident()]:
         # In a thread of its own, which takes whatever was meant for the lost thread's own state.
         heir = threading.Thread(target=_unwind, args=(_pending.pop(thread), 0))
