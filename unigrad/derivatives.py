@@ -81,6 +81,7 @@ class Pushforward:
     def _transposed(self) -> tuple[Pullback, list[int]]:
         backend = self._backend
         pullback = backend.vjp(*self._arguments, graph=True)
+        pullback.check_linear()
         self.outputs, self.aux = pullback.outputs, pullback.aux
         reached: list[int] = []
 

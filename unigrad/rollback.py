@@ -126,4 +126,12 @@ def initialise(models: Models, trial: Callable[[Arrays], Written], seen: FirstWr
             models.write({positions[key]: value for key, value in once.items()})
             rewind = as_initialised
     for key in (*seen.suspects, *again):
-        (_initialised if key in once else _recurring)[key] = models.slots[positions[key]].origin
+        (_initialised if key in once else _recurring)[key] = _keeper(models, positions[key])
+
+
+def _keeper(models: Models, position: int) -> Any:
+    """What lives as long as a slot's origin and takes a weak reference, which an NNX Variable does not."""
+    origin = models.slots[position].origin
+    if type(origin).__weakrefoffset__:
+        return origin
+    return next(models._leaves[member.leaf] for member in models.members if position in member.slots)

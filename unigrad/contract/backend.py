@@ -49,6 +49,9 @@ class Pullback(ABC):
         """`pull`, vectorised over a leading axis of the cotangents."""
         raise Defeated("this backend cannot vectorise a backward pass")
 
+    def check_linear(self) -> None:  # noqa: B027
+        """Asked before `pull` is transposed. It raises if a user's rule makes `pull` no linear map."""
+
     def reaches(self) -> list[bool] | None:
         """A slower second opinion before `DisconnectedError`, for frameworks that report `round` as a cut."""
         return None
