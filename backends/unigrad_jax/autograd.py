@@ -93,6 +93,21 @@ class JaxPullback(Pullback):
     def pull_many(self, cotangents: Gradients) -> Gradients:
         return jax.vmap(self.pull)(list(cotangents))
 
+    def check_linear(self) -> None:
+        linear = private.linear_part(self._pull)[0]
+        if primitives.custom_lin_p not in jaxprs.contents({"jaxpr": linear}).operations:
+            return
+
+        def pull(cotangents: Arrays) -> Arrays:
+            return [g for g in self.pull(cotangents) if g is not None]
+
+        # Of a linear map, the derivative is the same everywhere, and nothing hides a part from it.
+        count, shapes = len(self.outputs), jax.eval_shape(lambda: self.outputs)
+        slope = jax.make_jaxpr(lambda at, along: jax.jvp(pull, [at], [along])[1])(shapes, shapes).jaxpr
+        curved = any(jaxprs.needed_inputs(slope, [True] * len(slope.outvars))[:count])
+        if curved or any(jaxprs.reads_into(jax.make_jaxpr(pull)(shapes).jaxpr, "stop_gradient")):
+            raise Defeated("a custom_vjp rule must be linear in its cotangent, but one clips, tests or stops it")
+
     def reaches(self) -> list[bool]:
         def smoothed(primals: Arrays, values: Arrays, watch: Watch) -> tuple[Arrays, Arrays]:
             with _ThroughSteps().active():

@@ -17,6 +17,7 @@ from unigrad.contract.backend import (
     Differentiable,
     Gradients,
     OneSample,
+    Preserved,
     Pullback,
     Stage,
 )
@@ -26,6 +27,16 @@ from unigrad_jax import autograd, closures, compiling, kernels, namespace, nests
 
 # The collections of a Linen variables dict that Flax's own layers keep state in.
 _LINEN_STATE = frozenset({"batch_stats", "cache", "intermediates", "perturbations"})
+
+
+class _Unwritable(Preserved):
+    """No array can be written to. An NNX module reports what a pass has put in its Variables."""
+
+    def changed(self) -> dict[int, Array]:
+        return {}
+
+    def restore(self) -> None:
+        pass
 
 
 class JaxBackend(Backend):
@@ -57,7 +68,7 @@ class JaxBackend(Backend):
     def from_numpy(self, array: np.ndarray, dtype: str, like: Array | None) -> Array:
         # A copy, as JAX would read the caller's memory after the call has returned.
         own = np.array(array, dtype=jax.dtypes.canonicalize_dtype(jnp.dtype(dtype)), order="C")
-        with jax.core.eval_context():
+        with private.untransformed():
             return jax.device_put(own, None if like is None else self.device(like))
 
     def to_numpy(self, array: Array) -> np.ndarray:
@@ -110,6 +121,9 @@ class JaxBackend(Backend):
         from unigrad_jax.models.linen import LinenLayers
 
         return LinenLayers(function)
+
+    def preserve(self, weights: Arrays, graph: bool) -> Preserved:
+        return _Unwritable()
 
     def is_frozen(self, array: Array, name: str) -> bool:
         return not _LINEN_STATE.isdisjoint(name.split(".")[:-1]) and "flax" in sys.modules

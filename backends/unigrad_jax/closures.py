@@ -193,8 +193,8 @@ def substituting(variables: Arrays, stand_ins: Arrays, on_bare: OnBare | None = 
         variable_reads.route(_read, own)
         if substitution.needs_python():
             private.disable_jit()
-        with substitution.active():
-            yield substitution
+        substitution.activate()
+        yield substitution
 
 
 def run(function: Callable[[Substitution], T], variables: Arrays, stand_ins: Arrays, on_bare: OnBare) -> T:

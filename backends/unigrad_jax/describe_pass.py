@@ -34,7 +34,8 @@ class JaxInspector(Inspector):
     @contextmanager
     def following(self, flow: Flow) -> Iterator[None]:
         item = flow.leaving(".item()", lambda tracer, *args: tracer.aval.item.fun(tracer, *args))
-        with cleanup.Block(), _Follower(flow).active():
+        with cleanup.Block():
+            _Follower(flow).activate()
             cleanup.patch(jax.core.Tracer, "item", item)
             private.disable_jit()
             yield

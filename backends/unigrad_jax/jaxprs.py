@@ -47,6 +47,20 @@ def needed_inputs(jaxpr: Any, wanted: Sequence[bool]) -> list[bool]:
     return [id(var) in live for var in jaxpr.invars]
 
 
+def reads_into(jaxpr: Any, name: str) -> list[bool]:
+    """Which inputs an operation of this name depends on, also within plain calls."""
+    live: set[int] = set()
+    for equation in reversed(jaxpr.eqns):
+        outputs = [id(var) in live for var in equation.outvars]
+        if any(outputs):
+            live.update(map(id, compress(equation.invars, _needed_operands(equation, outputs))))
+        if call := plain_call(equation.primitive, equation.params):
+            live.update(map(id, compress(equation.invars, reads_into(call.jaxpr, name))))
+        elif equation.primitive.name == name:
+            live.update(map(id, equation.invars))
+    return [id(var) in live for var in jaxpr.invars]
+
+
 def _needed_operands(equation: Any, wanted: list[bool]) -> Iterable[bool]:
     primitive, params = equation.primitive, equation.params
     if call := plain_call(primitive, params):

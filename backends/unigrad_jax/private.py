@@ -28,8 +28,19 @@ def is_transformed() -> bool:
     return current_trace() is not _EVALUATION
 
 
+def untransformed() -> Any:
+    """`jax.core.eval_context` is a generator, which would set a dead trace when it is collected after an interrupt."""
+    return core.set_current_trace(_EVALUATION)
+
+
 _MESHES = config if hasattr(config, "device_context") else mesh  # JAX 0.11 moved them.
-_SETTINGS = (config.enable_x64, config.disable_jit, _MESHES.abstract_mesh_context_manager, _MESHES.device_context)
+_SETTINGS = (
+    config.enable_x64,
+    config.disable_jit,
+    config.default_matmul_precision,
+    _MESHES.abstract_mesh_context_manager,
+    _MESHES.device_context,
+)
 
 
 def keep_thread_state() -> None:
@@ -81,6 +92,11 @@ class Interceptor(jax.core.Trace):
 
     def active(self) -> Any:
         return core.set_current_trace(self)
+
+    def activate(self) -> None:
+        """Until the block ends. A generator must use this, as an interrupt may end it long after the call."""
+        cleanup.later(trace_ctx.set_trace, trace_ctx.trace)
+        trace_ctx.set_trace(self)
 
     def suspended(self) -> Any:
         return core.set_current_trace(self.parent_trace)

@@ -13,7 +13,8 @@ Own = Callable[[Mapping[int, Array]], None]
 
 _lock = cleanup.Lock()
 _users: set[object] = set()
-_originals: dict[tuple[type, str], Any] = {}  # `None` where the class had no such attribute.
+# What each attribute was, or `None` where the class had none, and what stands in its place.
+_patches: dict[tuple[type, str], tuple[Any, Any]] = {}
 
 
 def route(read: Read, own: Own) -> None:
@@ -36,9 +37,11 @@ def route(read: Read, own: Own) -> None:
 
 
 def _patch(kind: type, name: str, make: Callable[[Any], Any]) -> None:
-    original = _originals.setdefault((kind, name), vars(kind).get(name))
+    if (kind, name) not in _patches:
+        _patches[kind, name] = vars(kind).get(name), make(vars(kind).get(name))
+    original, replacement = _patches[kind, name]
     if vars(kind).get(name) is original:
-        setattr(kind, name, make(original))
+        setattr(kind, name, replacement)
 
 
 def _leave(user: object) -> None:
@@ -47,12 +50,14 @@ def _leave(user: object) -> None:
         _users.discard(user)
         if _users:
             return
-        for (kind, name), original in _originals.items():
-            if original is not None:
-                setattr(kind, name, original)
-            elif name in vars(kind):
+        for (kind, name), (original, replacement) in _patches.items():
+            if vars(kind).get(name) is not replacement:  # The user has set it since.
+                continue
+            if original is None:
                 delattr(kind, name)
-        _originals.clear()
+            else:
+                setattr(kind, name, original)
+        _patches.clear()
 
 
 def _routed(get: Callable[[Any], Any], put: Callable[[Any, Any], None], read: Read) -> property:

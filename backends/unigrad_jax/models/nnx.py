@@ -1,25 +1,36 @@
 """Flax NNX modules, and Variables on their own. A pass runs on a copy, so the model itself is never touched."""
 
 import functools
-from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Mapping
+import threading
+from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 
+from unigrad import cleanup
 from unigrad.contract.backend import Array, Arrays
 from unigrad.contract.module import Module, Run, Running, Slot, dotted
 from unigrad.errors import UnsupportedError
 from unigrad.keys import Same
-from unigrad_jax import closures, private
+from unigrad_jax import closures, nests, private
 from unigrad_jax.models.layers import Watcher
 
 _ARRAYS = (jax.Array, np.ndarray)
-_NODES = (nnx.Variable, nnx.Pytree, list, tuple, dict, *_ARRAYS)
+_CONTAINERS = (list, tuple, dict)
+_NODES = (nnx.Variable, nnx.Pytree, *_CONTAINERS, *_ARRAYS)
+_PLAIN = (bool, int, float, str, type(None))
 _MODES = ("deterministic", "use_running_average", "update_stats", "decode", "training")
+
+
+class _Pass(NamedTuple):
+    """What a pass left in its copy of the model. The core tells from it whether a layer initialises itself."""
+
+    values: dict[int, Array]
+    flagged: list[int]
 
 
 class NnxModule(Module):
@@ -28,9 +39,10 @@ class NnxModule(Module):
         self.slots = []
         self._owners: list[tuple[Any, Any]] = []  # Where each slot's Variable or bare array hangs.
         self._layers: dict[str, Any] = {}
-        self._branches: dict[int, list[Any]] = {}  # By `id`, the nodes to copy, and their keys that lead on.
+        self._branches: dict[int, dict[Any, Any]] = {}  # By `id`, the nodes to copy, and their children that lead on.
         self._holders: list[tuple[Any, Collection[Any]]] = []
         self._readers: list[Callable[[], Any]] = []
+        self._passes: dict[int, _Pass] = {}  # By thread, the last one of its call. Threads may share a prepared call.
         self._visit(model, "", (None, None), ())
 
     def _visit(self, node: Any, name: str, owner: tuple[Any, Any], above: tuple[int, ...]) -> bool:
@@ -52,19 +64,22 @@ class NnxModule(Module):
         if name and isinstance(node, nnx.Module):
             self._layers[name] = node
         above = (*above, id(node))
-        keys = [
-            key
+        keys = {
+            key: child
             for key, child in _children(node)
-            if isinstance(child, _NODES) and self._visit(child, dotted(name, key), (node, key), above)
-        ]
+            if _is_node(child) and self._visit(child, dotted(name, key), (node, key), above)
+        }
         if needed := bool(keys) or isinstance(node, nnx.Pytree):
             self._branches[id(node)] = keys
-            children = vars(node) if isinstance(node, nnx.Pytree) else node
-            self._holders.append((children, [key for key in keys if not isinstance(children[key], jax.Array)]))
+            if isinstance(children := vars(node) if isinstance(node, nnx.Pytree) else node, _CONTAINERS):
+                self._holders.append((children, [key for key in keys if not isinstance(children[key], jax.Array)]))
         return needed
 
     def read(self) -> Arrays:
-        return [value if isinstance(value := read(), jax.Array) else jnp.asarray(value) for read in self._readers]
+        arrays = [value if isinstance(value := read(), jax.Array) else jnp.asarray(value) for read in self._readers]
+        if self._passes and (last := self._passes.get(threading.get_ident())):
+            return [last.values.get(position, array) for position, array in enumerate(arrays)]
+        return arrays
 
     def write(self, values: Mapping[int, Array]) -> Any:
         for position, value in values.items():
@@ -110,18 +125,50 @@ class NnxModule(Module):
                 if isinstance(copies[key], nnx.BatchNorm) or (run.hooks(name) and callable(copies[key])):
                     watcher.attach(name, copies[key])
 
-        def state() -> dict[int, Array]:
+        @functools.cache
+        def written() -> dict[int, Array]:
             changed = {}
             for position, (slot, (owner, key)) in enumerate(zip(self.slots, self._owners, strict=True)):
-                if slot.role != "weight" and position not in keys:
-                    is_variable = isinstance(slot.origin, nnx.Variable)
-                    value = copies[id(slot.origin)].get_raw_value() if is_variable else vars(copies[id(owner)])[key]
-                    if value is not given[position] and isinstance(value, jax.Array):
-                        changed[position] = value
+                is_variable = isinstance(slot.origin, nnx.Variable)
+                value = copies[id(slot.origin)].get_raw_value() if is_variable else vars(copies[id(owner)])[key]
+                if value is not given[position] and isinstance(value, jax.Array) and position not in keys:
+                    changed[position] = value
             return changed
 
         with watcher.active():
-            yield Running(model, state)
+            yield Running(model, lambda: {i: x for i, x in written().items() if self.slots[i].role != "weight"})
+        if threading.get_ident() in self._passes:
+            self._passes[threading.get_ident()] = self._after(copies, given, written())
+
+    def _after(self, copies: dict[int, Any], given: Arrays, written: dict[int, Array]) -> _Pass:
+        written = {i: value for i, value in written.items() if self.slots[i].role != "random"}
+        flagged = []
+        for i in written:
+            owner = self._owners[i][0]
+            noted = isinstance(owner, nnx.Pytree) and _new_attributes(owner, copies[id(owner)])
+            if owner is not None and (noted or self.slots[i].role == "weight"):
+                flagged.append(i)
+        for layer in self._own_layers() if flagged else ():  # The core takes them back unless the writes stay too.
+            vars(layer).update(_new_attributes(layer, copies[id(layer)]))
+        values = {i: given[i] for i, slot in enumerate(self.slots) if slot.role == "state"} | written
+        return _Pass({i: value for i, value in values.items() if not isinstance(value, jax.core.Tracer)}, flagged)
+
+    @contextmanager
+    def guard(self, training: bool | None) -> Iterator[None]:
+        with cleanup.Block():
+            cleanup.later(self._passes.pop, threading.get_ident(), None)
+            self._passes[threading.get_ident()] = _Pass({}, [])
+            yield
+
+    def flagged(self) -> list[int]:
+        last = self._passes.get(threading.get_ident())
+        return last.flagged if last else []
+
+    def attributes(self) -> list[dict[str, Any]]:
+        return list(map(vars, self._own_layers()))
+
+    def _own_layers(self) -> list[Any]:
+        return [self._model, *self._layers.values()] if isinstance(self._model, nnx.Pytree) else []
 
     def _copy(self, arrays: Arrays) -> dict[int, Any]:
         """By the `id` of each node, its copy, in a model that holds these arrays."""
@@ -138,13 +185,17 @@ class NnxModule(Module):
                 return copies[id(node)]
             if isinstance(node, nnx.Variable):
                 return copies.setdefault(id(node), node.copy())
+            if not isinstance(node, _NODES):
+                names, parts, structure = _opened(node)
+                own = {name: copy(child) for name, child in self._branches[id(node)].items()}
+                return copies.setdefault(id(node), structure.unflatten(list(map(own.get, names, parts))))
             if isinstance(node, nnx.Pytree):
                 copies[id(node)] = private.blank_nnx_copy(node)
                 children = vars(copies[id(node)])
             else:
                 children = copies[id(node)] = node.copy() if isinstance(node, dict) else list(node)
-            for key in self._branches[id(node)]:
-                children[key] = bare[id(node), key] if (id(node), key) in bare else copy(children[key])
+            for key, child in self._branches[id(node)].items():
+                children[key] = bare[id(node), key] if (id(node), key) in bare else copy(child)
             if isinstance(node, tuple):
                 copies[id(node)] = getattr(node, "_make", tuple)(children)
             return copies[id(node)]
@@ -162,7 +213,27 @@ class NnxModule(Module):
 def _children(node: Any) -> Iterable[tuple[Any, Any]]:
     if isinstance(node, nnx.Pytree):
         return (item for item in vars(node).items() if item[0] not in private.NNX_BOOKKEEPING)
-    return node.items() if isinstance(node, dict) else enumerate(node)
+    if isinstance(node, _CONTAINERS):
+        return node.items() if isinstance(node, dict) else enumerate(node)
+    return zip(*_opened(node)[:2], strict=True)
+
+
+def _is_node(value: Any) -> bool:
+    """NNX also finds Variables in any other pytree, such as a dataclass or a `FrozenDict`."""
+    return isinstance(value, _NODES) or (type(value) not in _PLAIN and jax.tree_util.is_tree_node(type(value)))
+
+
+def _opened(node: Any) -> tuple[Sequence[str], list[Any], Any]:
+    opened = nests.open_nest(node)
+    assert opened
+    return opened
+
+
+def _new_attributes(layer: Any, copy: Any) -> dict[str, Any]:
+    """The plain attributes that a pass has set on its copy of a layer, such as a flag."""
+    own = vars(layer)
+    plain = ((name, x) for name, x in vars(copy).items() if type(x) in _PLAIN and name not in _MODES)
+    return {name: x for name, x in plain if name not in own or own[name] is not x}
 
 
 def _role(variable: Any) -> Any:
