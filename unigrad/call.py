@@ -102,6 +102,8 @@ class Call:
         if data.like is not None:
             cleanup.enter(backend.beside(data.like if first_input is None else first_input))
         self._convert()
+        # In the caller's own trace a layer cannot initialise itself for good.
+        self._enclosed = self._enclosed or not all(map(backend.is_concrete, filter(backend.is_array, data.leaves[:1])))
         if unbuilt:
             self._build()
         self.models.check_flags(self.training, self.update_state)
@@ -150,7 +152,7 @@ class Call:
         """Lazy layers make their weights in a first pass."""
         written = self._trial(self._arrays)
         self._adapt()
-        if written:
+        if written and all(map(self.backend.is_concrete, written.values())):
             rollback.initialise(self.models, self._trial, rollback.FirstWrite(written, written))
             self._adapt()
         self.data.choose_dtype(self._arrays)

@@ -11,7 +11,7 @@ import numpy as np
 
 from unigrad import cleanup, nests
 from unigrad.arguments.models import Models
-from unigrad.contract.backend import Array, Arrays, Backend
+from unigrad.contract.backend import Array, Arrays, Backend, Preserved
 
 T = TypeVar("T")
 Written = dict[int, Array]  # New values, by the id of their slot's origin.
@@ -28,6 +28,14 @@ class FirstWrite(BaseException):
         self.suspects, self.irrevocable = suspects, irrevocable
 
 
+class _LeftToModules(Preserved):
+    def changed(self) -> dict[int, Array]:
+        return {}
+
+    def restore(self) -> None:
+        pass
+
+
 class Rollback:
     """For the passes of one call. Each starts from the same weights, as does whatever follows the `cleanup` block."""
 
@@ -35,6 +43,8 @@ class Rollback:
         self._models, self._arrays, self._used = models, arrays, False
         self._positions = [i for i, slot in enumerate(models.slots) if slot.role in ("weight", "frozen")]
         self._weights = models.backend.preserve([arrays[i] for i in self._positions], graph)
+        if self._weights is None and any(module.attributes() for module in models.modules):
+            self._weights = _LeftToModules()
         self._rewind: Callable[[], None] | None = None
         cleanup.later(self._rewind_attributes)
 
@@ -68,17 +78,26 @@ class Rollback:
         """All that the last pass, which was given these arrays, has changed."""
         if self._weights is None:
             return {}
-        backend, changed = self._models.backend, self._changed_weights()
+        backend, changed = self._models.backend, self._changed_weights() | (taken_back := self._taken_back())
         for slot, now, before in zip(self._models.slots, self._models.read(), arrays, strict=True):
-            if now is not before and now is not None and _differs(backend, now, before):
+            if id(slot.origin) in taken_back:
+                if not _differs(backend, taken_back[id(slot.origin)], before):
+                    del changed[id(slot.origin)]
+            elif now is not before and now is not None and _differs(backend, now, before):
                 changed[id(slot.origin)] = backend.snapshot(now)
         return changed
 
     def _changed_weights(self) -> Written:
         assert self._weights
-        changed = ((self._models.slots[self._positions[i]].origin, x) for i, x in self._weights.changed().items())
+        slots, taken_back = self._models.slots, self._taken_back()
+        changed = ((slots[self._positions[i]].origin, x) for i, x in self._weights.changed().items())
         # A bare NDArray takes no weak reference, and belongs to no layer that could initialise itself.
-        return {id(origin): x for origin, x in changed if type(origin).__weakrefoffset__}
+        found = {id(origin): x for origin, x in changed if type(origin).__weakrefoffset__}
+        trained = {id(slot.origin) for slot in slots if slot.role == "weight"} if taken_back else ()
+        return found | {key: x for key, x in taken_back.items() if key in trained}
+
+    def _taken_back(self) -> Written:
+        return {key: x for module in self._models.modules for key, x in module.taken_back().items()}
 
     def _rewind_attributes(self) -> None:
         if self._rewind:

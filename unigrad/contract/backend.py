@@ -169,6 +169,10 @@ class Backend(ABC):
         """Whether an array that stands bare in `Functional` is marked as not trainable."""
         return False
 
+    def is_argument(self, parameter: Any) -> bool:
+        """Whether the caller's own trace got this parameter as an argument, and will run with others in its place."""
+        return False
+
     def write(self, array: Array, value: Array) -> Array:
         """Set a bare parameter and return it, or its replacement where it is immutable."""
         return value

@@ -75,8 +75,12 @@ class Module(ABC):
         return nullcontext()
 
     def attributes(self) -> list[dict[str, Any]]:
-        """With `Backend.preserve`: the layers' own dicts of plain attributes, which are put back with the weights."""
+        """The layers' own dicts of plain attributes, which are put back with the weights."""
         return []
+
+    def taken_back(self) -> Mapping[int, Array]:
+        """What the last pass wrote and `running` has put back, by the id of the slot's origin. Needs `attributes`."""
+        return {}
 
     def flagged(self) -> list[int]:
         """The slots that the last pass changed along with a plain attribute of their layer, such as a flag."""
