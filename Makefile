@@ -7,11 +7,12 @@ PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest -n 2
 
 install: .venv/installed
 
-# MXNet pins an old NumPy, and GluonCV and BackPACK ask for packages that the tests never import.
+# MXNet pins an old NumPy, GluonCV and BackPACK ask for packages that the tests never import, and Keras 2 would bring
+# a second TensorFlow beside tensorflow-cpu.
 .venv/installed: requirements.txt pyproject.toml
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet -r requirements.txt
-	$(BIN)/pip install --quiet --no-deps mxnet==1.9.1 gluoncv==0.10.5 backpack-for-pytorch==1.7.1
+	$(BIN)/pip install --quiet --no-deps mxnet==1.9.1 gluoncv==0.10.5 backpack-for-pytorch==1.7.1 tf-keras==2.22.0
 	$(BIN)/pip install --quiet --no-deps --editable .
 	touch $@
 

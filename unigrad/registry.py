@@ -4,12 +4,12 @@ import functools
 import importlib
 import importlib.metadata
 import sys
-import threading
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from types import ModuleType
 from typing import Any
 
+from unigrad import cleanup
 from unigrad.contract.backend import Backend
 from unigrad.errors import ArgumentError, MissingFrameworkError
 
@@ -27,6 +27,7 @@ class Plugin:
     # Model libraries that run on any backend, as top-level module -> the module that adapts it. That one has
     # `active_backend() -> str`, `adapt(value, backend) -> Module | None` and `adapt_loss(loss) -> Callable | None`,
     # `reduce` as in `Backend`, and if it hides masks on arrays, `get_mask(array)` and `set_mask(array, mask)`.
+    # If its variables are no arrays, `unwrap(value)` gives a variable's array, and any other value as it is.
     guests: Mapping[str, str] = field(default_factory=dict)
     # Wraps a public call, if a compiler that reads Python code is running, so that the compiler leaves it alone.
     shield: Callable[[Any], Any] | None = None
@@ -46,7 +47,7 @@ class Plugin:
 
 _loaded: dict[str, Backend] = {}
 _shields: list[list[Callable[[Any], Any]]] = []
-_loading = threading.RLock()
+_loading = cleanup.Lock()
 
 
 @functools.cache
@@ -65,7 +66,8 @@ def get(name: str) -> Backend:
     if not isinstance(name, str) or name not in plugins():
         raise ArgumentError(f"backend must be one of {', '.join(map(repr, plugins()))}, got {name!r}.")
     if name not in _loaded:
-        with _loading:
+        with cleanup.Block():
+            _loading.hold()
             if name not in _loaded:
                 _loaded[name] = plugins()[name].load()
     return _loaded[name]

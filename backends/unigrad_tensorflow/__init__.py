@@ -24,6 +24,6 @@ plugin = Plugin(
     kit="unigrad_tensorflow.kit",
     inspector="unigrad_tensorflow.describe_pass:TensorFlowInspector",
     install='pip install ".[tensorflow]" in the unigrad checkout',
-    guests={"keras": "unigrad_tensorflow.keras"},
+    guests={"keras": "unigrad_tensorflow.keras", "tf_keras": "unigrad_tensorflow.keras2"},
     shield=_shield,
 )

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
+from unigrad import cleanup
 from unigrad.contract.backend import Array, Arrays, Backend, Differentiable, OneSample, Pullback, Stage
 from unigrad.contract.module import Module
 from unigrad.contract.taps import Tap
@@ -17,11 +18,19 @@ from unigrad_tensorflow.autograd import TapePullback
 from unigrad_tensorflow.compiling import Compiled
 from unigrad_tensorflow.grads import NestableGrads
 from unigrad_tensorflow.modules import TensorFlowModule
+from unigrad_tensorflow.saved_models import LoadedModule
 from unigrad_tensorflow.tap import tap
 
 private.spare_from_autograph("unigrad", "unigrad_tensorflow", "optree")
+private.keep_type_through_autograph(UnigradError)
 
 _NO_GRADIENT = ("gradient registry", "No gradient defined", "Gradient explicitly disabled")
+
+
+class _Scope(cleanup.Block):
+    def __enter__(self) -> None:
+        super().__enter__()
+        private.keep_thread_state()
 
 
 class TensorFlowBackend(Backend):
@@ -61,10 +70,15 @@ class TensorFlowBackend(Backend):
         return [self.protect(array, graph) for array in arrays]
 
     def adapt(self, value: object, like: Array | None) -> Module | None:
+        if private.is_loaded(value):
+            return LoadedModule(value)
         return TensorFlowModule(value) if isinstance(value, tf.Module) else None
 
     def is_frozen(self, array: Array, name: str) -> bool:
         return isinstance(array, tf.Variable) and not array.trainable
+
+    def is_argument(self, parameter: Any) -> bool:
+        return isinstance(parameter, tf.Variable) and tf.inside_function() and private.is_argument(parameter)
 
     def write(self, array: Array, value: Array) -> Array:
         if not isinstance(array, tf.Variable):
@@ -74,6 +88,9 @@ class TensorFlowBackend(Backend):
 
     def wrap_grads(self, grads: Grads) -> Grads:
         return NestableGrads.of(grads) if grads else grads
+
+    def scope(self, double: bool) -> AbstractContextManager[Any]:
+        return _Scope()
 
     def beside(self, like: Array) -> AbstractContextManager[Any]:
         return namespace.on_device(like.device if tf.executing_eagerly() else None)

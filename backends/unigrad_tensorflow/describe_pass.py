@@ -2,12 +2,13 @@
 
 import functools
 from collections.abc import Hashable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
 import tensorflow as tf
 
+from unigrad import cleanup
 from unigrad.contract.backend import Arrays
 from unigrad.contract.inspector import Inspector
 from unigrad.diagnosis.flow import TO_INTEGER, Flow
@@ -16,16 +17,14 @@ from unigrad_tensorflow import private
 
 
 class TensorFlowInspector(Inspector):
-    libraries = ("tensorflow", "keras")
+    libraries = ("tensorflow", "keras", "tf_keras")
 
     @contextmanager
     def eagerly(self) -> Iterator[None]:
-        before = tf.config.functions_run_eagerly()
-        tf.config.run_functions_eagerly(True)
-        try:
+        with cleanup.Block():
+            cleanup.later(tf.config.run_functions_eagerly, tf.config.functions_run_eagerly())
+            tf.config.run_functions_eagerly(True)
             yield
-        finally:
-            tf.config.run_functions_eagerly(before)
 
     def level(self) -> Hashable:
         return tf.executing_eagerly()
@@ -44,16 +43,17 @@ class TensorFlowInspector(Inspector):
         patches = [(owner, name, flow.leaving("NumPy", getattr(owner, name))) for owner, name in exits]
         patches.append((tensor, "__float__", flow.leaving("float()", tensor.__float__)))
         patches.append((tensor, private.EAGER_COPY, _copying(flow, getattr(tensor, private.EAGER_COPY))))
-        with private.on_each_operation(functools.partial(_note, flow)), all_patched(patches):
+        with cleanup.Block(), all_patched(patches):
+            private.on_each_operation(functools.partial(_note, flow))
             yield
 
     @contextmanager
     def substituting(self, variables: Arrays, values: Arrays) -> Iterator[Arrays]:
         """A variable has no stand-in that a closure would find, so it holds the value for a while."""
-        with ExitStack() as stack:
+        with cleanup.Block():
             for variable, value in zip(variables, values, strict=True):
                 if isinstance(variable, tf.Variable):
-                    stack.callback(variable.assign, tf.identity(variable))
+                    cleanup.later(variable.assign, tf.identity(variable))
                     variable.assign(value)
             yield [old if isinstance(old, tf.Variable) else new for old, new in zip(variables, values, strict=True)]
 

@@ -1,19 +1,21 @@
 """Tracing and vectorising, kept from the cases in which a graph does not do what the Python did."""
 
+import importlib
 import logging
 import math
 import re
 import sys
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 from typing import Any
 
 import tensorflow as tf
 
+from unigrad import cleanup
 from unigrad.contract.backend import Arrays
 from unigrad.errors import Defeated
-from unigrad_tensorflow import private
+from unigrad_tensorflow import patches, private
 
 # Tracing and vectorising costs about as much as this many eager gradients, or this many backward passes alone.
 SAMPLES_WORTH_A_TRACE, ROWS_WORTH_A_TRACE = 24, 48
@@ -22,20 +24,34 @@ WRITES = re.compile(r"Assign.*VariableOp|Resource(Scatter|Apply|SparseApply|Stri
 RANDOM = re.compile(r"Random.*|(Parameterized)?TruncatedNormal|Multinomial")
 PYTHON = re.compile(r"(Eager)?PyFunc(Stateless)?")
 
-_thread = threading.local()
+
+class _Thread(threading.local):
+    graph: Any = None  # The one that `inlining` has marked.
+    vectorising = False
+
+
+_thread = _Thread()
 
 
 def trace(fn: Callable[..., Any], *specs: Any, **options: Any) -> Any:
     """`fn` as a concrete function, outside every cache of TensorFlow's."""
+    from_eager = tf.executing_eagerly() or _stands_for_eager()
 
     def attempt(seed: int | None) -> Any:
         def body(*args: Any) -> Any:
+            graph = tf.compat.v1.get_default_graph()
+            graph.unigrad_from_eager = from_eager
             if seed is not None:
-                tf.compat.v1.get_default_graph().seed = seed
-            with tf.variable_creator_scope(_create_outside):
+                graph.seed = seed
+            with cleanup.Block():
+                private.add_variable_creator(graph, _create_outside)
                 return fn(*args)
 
-        return tf.function(body, autograph=False, **options).get_concrete_function(*specs)
+        with cleanup.Block():
+            private.keep_thread_state()
+            for library in _keras_libraries():
+                patches.hold(library.TRACING)
+            return tf.function(body, autograph=False, **options).get_concrete_function(*specs)
 
     function = attempt(None)
     if function.graph.seed is None or not tf.executing_eagerly():
@@ -44,6 +60,20 @@ def trace(fn: Callable[..., Any], *specs: Any, **options: Any) -> Any:
     if any(RANDOM.fullmatch(op.type) for op in function.graph.get_operations()):
         return attempt(tf.compat.v1.get_seed(None)[1])
     return function
+
+
+def _stands_for_eager() -> bool:
+    return getattr(tf.compat.v1.get_default_graph(), "unigrad_from_eager", False)
+
+
+def hiding_the_activation(native: Any) -> Any:
+    """A Keras cross-entropy clips probabilities. In a graph it would go back to the logits behind them instead."""
+
+    def get_logits(output: Any, *args: Any, **kwargs: Any) -> Any:
+        hide = _stands_for_eager() and tf.is_symbolic_tensor(output) and not hasattr(output, "_keras_logits")
+        return native(tf.identity(output) if hide else output, *args, **kwargs)
+
+    return get_logits
 
 
 def _create_outside(next_creator: Any, **options: Any) -> Any:
@@ -55,19 +85,22 @@ def _create_outside(next_creator: Any, **options: Any) -> Any:
 @contextmanager
 def inlining() -> Iterator[None]:
     """Marks the graph being traced as unigrad's own, so that `vectorise` builds in it directly."""
-    before, _thread.graph = getattr(_thread, "graph", None), tf.compat.v1.get_default_graph()
-    _thread.graph.unigrad_spoilt = False
-    try:
+    graph = tf.compat.v1.get_default_graph()
+    graph.unigrad_spoilt = False
+    with cleanup.Block():
+        patches.assign(_thread, "graph", graph)
         yield
-        if _thread.graph.unigrad_spoilt:
-            raise Defeated("the model changes a variable while it runs on one sample")
-    finally:
-        _thread.graph = before
+    if graph.unigrad_spoilt:
+        raise Defeated("the model changes a variable while it runs on one sample")
 
 
 def is_foreign() -> bool:
     """Whether the graph being traced is the user's own."""
-    return not tf.executing_eagerly() and tf.compat.v1.get_default_graph() is not getattr(_thread, "graph", None)
+    return not tf.executing_eagerly() and tf.compat.v1.get_default_graph() is not _thread.graph
+
+
+def is_vectorising() -> bool:
+    return _thread.vectorising
 
 
 def unfused(product: Any) -> Any:
@@ -110,30 +143,28 @@ def _map(fn: Callable[[Arrays], Arrays], batch: Arrays) -> Arrays:
             raise Defeated(f"the model has an effect that cannot be vectorised: {effects[0]}")
         return outputs
 
-    with _quiet(), _keras_in_the_open():
+    with cleanup.Block():
+        _quieten()
+        for library in _keras_libraries():
+            patches.hold(library.VECTORISING)
+        patches.assign(_thread, "vectorising", True)
         return tf.vectorized_map(body, batch, warn=False)
 
 
-def _keras_in_the_open() -> Any:
+def _keras_libraries() -> list[Any]:
+    """For each Keras in use on TensorFlow, the module that adapts it to graphs."""
     keras = sys.modules.get("keras")
-    if keras is None or keras.backend.backend() != "tensorflow":
-        return nullcontext()
-    from unigrad_tensorflow.keras_graphs import in_the_open
-
-    return in_the_open()
+    names = ["keras_graphs"] if keras and keras.backend.backend() == "tensorflow" else []
+    names += ["keras2.graphs"] if sys.modules.get("tf_keras") else []
+    return [importlib.import_module(f"unigrad_tensorflow.{name}") for name in names]
 
 
-@contextmanager
-def _quiet() -> Iterator[None]:
-    """The vectoriser logs pages about failures and slow conversions that the user can do nothing about."""
+def _quieten() -> None:
+    """Until the block ends. The vectoriser logs pages about failures that the user can do nothing about."""
     thread = threading.get_ident()
 
     def keep(entry: logging.LogRecord) -> bool:
         return entry.thread != thread or "parallel_for" not in entry.pathname
 
-    logger = tf.get_logger()
-    logger.addFilter(keep)
-    try:
-        yield
-    finally:
-        logger.removeFilter(keep)
+    cleanup.later(tf.get_logger().removeFilter, keep)
+    tf.get_logger().addFilter(keep)

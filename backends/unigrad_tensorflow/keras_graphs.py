@@ -1,43 +1,12 @@
-"""Keras's convolutions and recurrences, in forms that can be vectorised. Elsewhere they stay Keras's own."""
+"""Keras in unigrad's own graphs: vectorisable, and still the function that it is eagerly. Elsewhere it is unchanged."""
 
-import threading
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Any
 
 import keras
 import tensorflow as tf
 
-from unigrad.errors import Defeated
-from unigrad_tensorflow import rules
+from unigrad_tensorflow import graphs, recurrences, rules
 from unigrad_tensorflow.keras import private
-
-MAX_UNROLLED = 128  # Tracing takes time in proportion.
-
-_thread = threading.local()
-
-
-@contextmanager
-def in_the_open() -> Iterator[None]:
-    before, _thread.vectorising = getattr(_thread, "vectorising", False), True
-    try:
-        yield
-    finally:
-        _thread.vectorising = before
-
-
-def _rnn(native: Any) -> Any:
-    """The vectoriser fails on the gradient of Keras's loop. Unrolled, each step has taps of its own too."""
-
-    def rnn(*args: Any, **options: Any) -> Any:
-        if getattr(_thread, "vectorising", False):
-            steps = options.get("input_length")
-            if not isinstance(steps, int) or steps > MAX_UNROLLED:
-                raise Defeated(f"a recurrent layer is unrolled for at most {MAX_UNROLLED} steps, and has {steps}")
-            options["unroll"] = True
-        return native(*args, **options)
-
-    return rnn
 
 
 def _conv(native: Any) -> Any:
@@ -51,7 +20,7 @@ def _conv(native: Any) -> Any:
         data_format: str | None = None,
         dilation_rate: Any = 1,
     ) -> Any:
-        if not getattr(_thread, "vectorising", False):
+        if not graphs.is_vectorising():
             return native(inputs, kernel, strides, padding, data_format, dilation_rate)
         images, kernel = tf.convert_to_tensor(inputs), tf.convert_to_tensor(kernel)
         rank = len(kernel.shape) - 2
@@ -74,4 +43,5 @@ def _conv(native: Any) -> Any:
     return conv
 
 
-private.wrap_operations(conv=_conv, rnn=_rnn)
+TRACING = [private.logits_wrap(graphs.hiding_the_activation)]
+VECTORISING = private.operation_wraps(conv=_conv, rnn=recurrences.unrolling)

@@ -1,7 +1,8 @@
 """Changes to a framework that last until the enclosing `cleanup.Block` ends. It imports no framework."""
 
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 from unigrad import cleanup
@@ -26,6 +27,22 @@ def assign(owner: Any, name: str, value: Any) -> None:
     """For state that only this thread sees."""
     cleanup.later(setattr, owner, name, getattr(owner, name))
     setattr(owner, name, value)
+
+
+@contextmanager
+def keeping(lists: Iterable[list[Any]]) -> Iterator[None]:
+    """Each list gets its present items back."""
+    before = [(own, own[:]) for own in lists]
+
+    def restore() -> None:
+        for own, items in before:
+            own[:] = items
+
+    cleanup.later(restore)
+    try:
+        yield
+    finally:
+        restore()
 
 
 def hold(wraps: Sequence[Wrap]) -> None:

@@ -3,7 +3,6 @@
 import functools
 import inspect
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
 from typing import Any
 
 import tensorflow as tf
@@ -167,6 +166,13 @@ def keep_thread_state() -> None:
     cleanup.later(restore)
 
 
+def add_variable_creator(graph: Any, creator: Callable[..., Any]) -> None:
+    """`tf.variable_creator_scope`, until the block ends. An interrupt can leave that one open."""
+    before = graph._variable_creator_stack
+    cleanup.later(setattr, graph, "_variable_creator_stack", before)
+    graph._variable_creator_stack = [*before, (100, creator)]
+
+
 # Graphs
 
 
@@ -174,6 +180,11 @@ def spare_from_autograph(*packages: str) -> None:
     """Inside a user's `tf.function`, AutoGraph would rewrite every function of ours that a call reaches."""
     rules = tuple(autograph_config.DoNotConvert(package) for package in packages)
     autograph_config.CONVERSION_RULES = rules + tuple(autograph_config.CONVERSION_RULES)
+
+
+def keep_type_through_autograph(error: type[Exception]) -> None:
+    """Inside a user's `tf.function`, AutoGraph would raise a `StagingError` in its place."""
+    error.ag_pass_through = True  # type: ignore[attr-defined]
 
 
 def with_autograph(function: Any) -> Any:
@@ -190,6 +201,19 @@ def inner_nodes(graph: Any) -> Iterator[Any]:
         yield from function.cached_definition.node_def
 
 
+def keep_masks(old: Any, new: Any) -> None:
+    """A Keras mask travels as a hidden attribute of its tensor, which a replacement lacks."""
+    for before, after in zip(tf.nest.flatten(old), tf.nest.flatten(new), strict=False):
+        if after is not before and (mask := getattr(before, "_keras_mask", None)) is not None:
+            after._keras_mask = mask
+
+
+def is_loaded(value: Any) -> bool:
+    """Whether `tf.saved_model.load` made this object. Each has a class of its own."""
+    kind = value.__class__
+    return kind.__name__ == "_UserObject" and kind.__module__ == "tensorflow.python.saved_model.load"
+
+
 def is_bookkeeping(attribute: str) -> bool:
     """Whether a `tf.Module` keeps this attribute for checkpoints, where it lists all the others again."""
     return attribute.startswith("_self_")
@@ -200,14 +224,30 @@ def call(function: Any, tensors: list[Any], captures: list[Any] | None = None) -
     return function._call_flat(tensors, captures or function.captured_inputs)
 
 
-@contextmanager
-def on_each_operation(callback: Callable[..., None]) -> Iterator[None]:
-    """`callback(type, inputs, attrs, outputs, ...)` after this thread's operations. Eager ones leave no graph."""
+def function_call_wrap(make: Callable[[Any], Any]) -> Wrap:
+    """Wrap the method that every call of a `tf.function` goes through."""
+    return concrete_function.ConcreteFunction, "_call_flat", make
+
+
+def is_argument(variable: Any) -> bool:
+    """Whether a function that is being traced was given this variable, and so takes any other in its place."""
+    graph = tf.compat.v1.get_default_graph()
+    while graph.building_function:
+        if any(tensor is variable.handle for tensor in graph.inputs):  # A capture stands there as a placeholder.
+            return True
+        graph = graph.outer_graph
+    return False
+
+
+def on_each_operation(callback: Callable[..., None]) -> None:
+    """`callback(type, inputs, attrs, outputs, ...)` after this thread's operations, until the block ends."""
+
+    def remove() -> None:
+        if callback in context.context().op_callbacks:
+            op_callbacks.remove_op_callback(callback)
+
+    cleanup.later(remove)
     op_callbacks.add_op_callback(callback)
-    try:
-        yield
-    finally:
-        op_callbacks.remove_op_callback(callback)
 
 
 EAGER_COPY = "_copy"  # The method behind an eager `identity` and `stop_gradient`, which no callback sees.

@@ -120,6 +120,16 @@ def _batch_norm(native: Any, op: Any, g: Any, *others: Any) -> Any:
     ]
 
 
+def _max_pool_again(native: Any, op: Any, g: Any) -> Any:
+    """Where pooling keeps the size, the CPU kernel clears `g` to use it as its output, unless it is needed later."""
+    gradients = list(native(op, g))
+    pooled = gradients[2]
+    if not tf.executing_eagerly() and pooled.shape.is_compatible_with(g.shape):
+        still_needed = tf.reshape(tf.reshape(g, [-1])[: tf.size(pooled)], tf.shape(pooled))
+        gradients[2] = tf.where(tf.math.is_nan(pooled), pooled + still_needed, pooled)
+    return gradients
+
+
 def _pad(native: Any, op: Any, g: Any) -> Any:
     """TensorFlow leaves out the value that is padded with."""
     for_x, *others = native(op, g)
@@ -147,6 +157,7 @@ RULES: dict[str, Callable[..., Any]] = {
     "Einsum": _einsum,
     "SoftmaxCrossEntropyWithLogits": _cross_entropy,
     **dict.fromkeys(("FusedBatchNorm", "FusedBatchNormV2", "FusedBatchNormV3"), _batch_norm),
+    **dict.fromkeys(("MaxPoolGrad", "MaxPoolGradV2", "MaxPool3DGrad"), _max_pool_again),
     "PadV2": _pad,
     "Range": _range,
     **dict.fromkeys(("ImageProjectiveTransformV2", "ImageProjectiveTransformV3"), images.warp),

@@ -31,6 +31,8 @@ OPERATIONS = {
     "antialiased": (lambda x: tf.image.resize(x, (2, 3), antialias=True), IMAGE),
     "hsv": (lambda x: tf.image.hsv_to_rgb(x) + x, IMAGE),
     "dark_rgb": (lambda x: tf.image.rgb_to_hsv(1e-6 * x), IMAGE),
+    "max_pool_of_the_same_size": (lambda x: tf.nn.max_pool2d(x * x, 2, 1, "SAME"), IMAGE),
+    "max_pool_3d_of_the_same_size": (lambda x: tf.nn.max_pool3d((x * x)[None], 2, 1, "SAME"), IMAGE),
     "average_pool": (lambda x: tf.nn.avg_pool2d(x, 2, 1, "SAME"), IMAGE),
     **{
         f"batch_norm_{'training' if training else 'inference'}_{name}": (
@@ -46,7 +48,7 @@ OPERATIONS = {
     "range": (lambda x: tf.range(x[0, 0], x[0, 0] + 2.5), MATRIX),
     "recomputed": (recomputed, MATRIX),
 }
-QUICK = ("resize_bilinear", "batch_norm_inference_output", "cross_entropy", "recomputed")
+QUICK = ("max_pool_of_the_same_size", "resize_bilinear", "batch_norm_inference_output", "cross_entropy", "recomputed")
 
 
 def loss(output):

@@ -183,14 +183,78 @@ def test_a_keras_model_with_a_function_inside(prepared):
     assert_allclose(model.norm.moving_mean.numpy(), X.mean(0) * 3 / 4)
 
 
+RECURRENT = {
+    "last": lambda: keras.layers.SimpleRNN(2),
+    "backwards": lambda: keras.layers.SimpleRNN(2, return_sequences=True, go_backwards=True),
+    "both_ways": lambda: keras.layers.Bidirectional(keras.layers.LSTM(2, return_sequences=True)),
+    "unrolled": lambda: keras.layers.Bidirectional(keras.layers.SimpleRNN(2, return_sequences=True, unroll=True)),
+}
+
+
 @pytest.mark.filterwarnings("ignore:.*does not support masking")  # Keras: the mask ends at this layer.
-@pytest.mark.parametrize("sequences", [False, True])
-def test_an_unrolled_recurrence_keeps_its_mask(sequences):
-    recurrent = keras.layers.SimpleRNN(2, return_sequences=sequences, go_backwards=sequences)
-    model = keras.Sequential([keras.layers.Embedding(3, 2, mask_zero=True), recurrent])
+@pytest.mark.parametrize("name", RECURRENT)
+def test_an_unrolled_recurrence_keeps_its_mask(name):
+    model = keras.Sequential([keras.layers.Embedding(3, 2, mask_zero=True), RECURRENT[name]()])
     ids = np.int32([[1, 2, 0], [0, 1, 0], [2, 0, 1], [0, 0, 0]])
     fast, slow = (ug.per_sample_grad(model, ids, method=method).flatten() for method in ("factored", "loop"))
     assert_allclose(fast, slow, atol=1e-5)
+
+
+@pytest.mark.parametrize("bind", [functools.partial, ug.prepare])
+def test_a_keras_loss_clips_probabilities_in_a_graph_as_it_does_eagerly(bind):
+    model = ug.Functional(lambda w, x: tf.nn.softmax(w * x), tf.Variable(1.0))
+    x, labels = np.float32([[0, 30], [0, 1]]), np.float32([[1, 0], [1, 0]])
+    rows = bind(ug.per_sample_grad, model, loss=keras.losses.CategoricalCrossentropy(), method="vmap")(x, labels)
+    assert_allclose(rows["params"], [0, 1 / (1 + np.exp(-1))], atol=1e-6)
+
+
+class Halving(keras.layers.Layer):
+    """Halves its weight and then multiplies by its square, with one of the two in an inner graph."""
+
+    def __init__(self, inner):
+        super().__init__()
+        self.w = self.add_weight(shape=(), initializer="ones", name="w")
+
+        def halve():
+            self.w.assign(self.w / 2)
+
+        def apply(x):
+            return x * self.w**2
+
+        self.halve = tf.function(halve) if inner == "write" else halve
+        self.apply = tf.function(apply) if inner == "read" else apply
+        if inner == "branch":
+            self.halve = lambda: tf.cond(self.w > 0, halve, lambda: None)
+
+    def call(self, x):
+        self.halve()
+        return self.apply(x)
+
+
+@pytest.mark.parametrize("bind", [functools.partial, ug.prepare])
+@pytest.mark.parametrize("inner", ["write", "read", "branch"])
+def test_a_weight_that_is_written_around_an_inner_graph(inner, bind):
+    layer = Halving(inner)
+    call = bind(ug.param_grad, layer)
+    for _ in range(2):
+        assert_allclose(call(X)["w"], X.sum())
+        assert layer.w.numpy() == 1
+
+
+def test_a_variable_that_a_function_takes_cannot_select_among_its_like():
+    weights, x = {"a": tf.Variable(2.0), "b": tf.Variable(3.0)}, tf.constant(1.0)
+
+    def slope(params, weights=weights):
+        model = ug.Functional(lambda p, x: x * p["a"] * p["b"] ** 2, weights)
+        return ug.param_grad(model, x, params=params).flatten()
+
+    with pytest.raises(ug.UnigradError, match="params='a'"):
+        tf.function(lambda v: slope(v))(weights["a"])
+    by_name, all_passed = tf.function(lambda name: slope(name)), tf.function(slope)
+    for name, expected in (("a", 9), ("b", 12)):
+        assert_allclose(by_name(name), expected)
+        assert_allclose(all_passed(weights[name], weights), expected)
+        assert_allclose(tf.function(lambda name=name: weights[name] * 0 + slope(weights[name]))(), expected)
 
 
 def test_mixed_precision():

@@ -187,3 +187,141 @@ def test_an_input_keeps_its_mask_in_every_call():
         for input_grad, per_sample_grad in (steps, [functools.partial(call, model) for call in calls]):
             close(value(input_grad(x)), shares * weight)
             close(value(per_sample_grad(x)["0.kernel"])[..., 0], (shares * value(x)).sum(1))
+
+
+def test_a_variable_among_the_inputs():
+    weight = keras.Variable([1.0, 2, 3])
+    for bind in (functools.partial, ug.prepare):
+        call = bind(ug.input_grad, lambda k, x: k * k * x)
+        for scale in (1, 2):
+            weight.assign([scale, 2 * scale, 3 * scale])
+            close(value(call((weight, X))[0]), 2 * value(weight) * X.sum(0))
+
+
+class Clipped(layers.Layer):
+    """Reads its weight before and after it clips it."""
+
+    def __init__(self):
+        super().__init__()
+        self.w = self.add_weight(shape=(3,), initializer=keras.initializers.Constant(2), name="w")
+        self.last = self.add_weight(shape=(3,), initializer="zeros", trainable=False)
+
+    def call(self, x):
+        before = self.w * x
+        self.w.assign(ops.clip(self.w, -0.5, 0.5))
+        self.last.assign(ops.square(self.w))
+        return before + x * ops.square(self.w) + self.last
+
+
+@pytest.mark.parametrize("bind", [functools.partial, ug.prepare])
+def test_an_assignment_has_no_gradient_and_is_put_back(bind):
+    layer = Clipped()
+    close(bind(ug.param_grad, layer)(X)["w"], 2 * X.sum(0))
+    close(bind(ug.hvp, layer, params="w", vector=np.ones(3, "float32"))(X)["w"], 2 * X.sum(0))
+    for method in METHODS:
+        close(bind(ug.per_sample_grad, layer, method=method)(X)["w"], 2 * X)
+    close(value(layer.w), 2)
+
+
+def test_spectral_normalization_differentiates_the_kernel_that_it_leaves():
+    model = sequential(layers.SpectralNormalization(layers.Dense(2)))
+    before = model.get_weights()
+    close(ug.param_grad(model, X, training=True)["0.kernel"], np.outer(X.sum(0), [1, 1]))
+    for now, then in zip(model.get_weights(), before, strict=True):
+        close(now, then)
+
+
+class Recomputed(layers.Layer):
+    def __init__(self):
+        super().__init__()
+        self.drop = layers.Dropout(0.5)
+        self.function = keras.remat(self.drop)
+
+    def call(self, x):
+        return self.function(x)
+
+
+@pytest.mark.parametrize("bind", [functools.partial, ug.prepare])
+@pytest.mark.parametrize("way", ["scope", "function"])
+def test_recomputed_dropout_keeps_its_mask(way, bind):
+    with keras.RematScope(mode="full" if way == "scope" else None):
+        model = layers.Dropout(0.5) if way == "scope" else Recomputed()
+    call, ones = bind(ug.input_grad, model, training=True, with_value=True), np.ones((1, 64), "float32")
+    (first, gradient), (second, _) = call(ones), call(ones)
+    close(gradient, first.output)
+    assert set(gradient.ravel()) == {0, 2} and (first.output != second.output).any()
+
+
+def test_a_call_does_not_rewind_a_seed_that_another_thread_moved():
+    layer = layers.Dropout(0.5, seed=1)
+
+    def loss(output):
+        with ThreadPoolExecutor(1) as pool:
+            pool.submit(lambda: [layer(X, training=True) for _ in range(5)]).result()
+        return output
+
+    ug.input_grad(layer, X, loss=loss, training=True)
+    assert value(layer.seed_generator.state)[1] >= 5
+
+
+def test_a_users_own_patches_survive():
+    layer, calls = layers.Dense(2, name="dense"), []
+    model, native = sequential(layer), layer.call
+
+    def patched(x, training=None):
+        calls.append("call")
+        return native(x)
+
+    def patching(output):
+        layer.call = patched
+        return output
+
+    ug.layer_grad(ug.Functional(lambda model, x: patching(model(x)), model), X, layers="dense", training=True)
+    assert layer.call is patched
+    ug.layer_grad(model, X, layers="dense", training=True)
+    assert layer.call is patched and calls
+
+
+class Centring(layers.Layer):
+    """Sets its shift from the first batch, and notes that in an attribute or in a variable."""
+
+    def __init__(self, note):
+        super().__init__()
+        self.note, self.ready = note, False
+
+    def build(self, shape):
+        self.shift = self.add_weight(shape=shape[1:], initializer="zeros", name="shift")
+        self.done = self.add_weight(shape=(), initializer="zeros", trainable=False)
+
+    def call(self, x):
+        if self.note == "variable":
+            self.shift.assign(ops.where(self.done > 0, self.shift.value, ops.mean(x, 0)))
+            self.done.assign(1)
+        elif self.note == "branch":
+            ops.cond(self.done > 0, lambda: 0, lambda: self.initialise(x))
+        elif not self.ready:
+            self.shift.assign(ops.mean(x, 0))
+            self.ready = True
+        return ops.square(self.shift - x)
+
+    def initialise(self, x):
+        self.shift.assign(ops.mean(x, 0))
+        self.done.assign(1)
+        return 0
+
+
+WAYS = [(note, method) for note in ("attribute", "variable") for method in ("loop", "factored", "prepared")]
+WAYS += [("branch", "prepared")] * (keras.backend.backend() == "tensorflow")  # On JAX a branch cannot assign.
+
+
+@pytest.mark.parametrize("built", [False, True])
+@pytest.mark.parametrize(("note", "method"), WAYS)
+def test_a_layer_that_initialises_itself_is_lazy(method, note, built):
+    layer = Centring(note)
+    if built:
+        layer.build(X.shape)
+    call = functools.partial(ug.per_sample_grad, layer, method=method)
+    call = ug.prepare(ug.per_sample_grad, layer) if method == "prepared" else call
+    for x in (X, X + 1):
+        close(call(x)["shift"], 2 * (X.mean(0) - x))
+        close(value(layer.shift), X.mean(0))

@@ -88,3 +88,89 @@ def test_a_variable_made_in_mid_call_is_not_left_out_quietly():
     model.other = tf.Variable(1.0)
     with pytest.raises(ug.UnigradError, match="Call the module once first"):
         ug.param_grad(model, X)
+
+
+class Centring(tf.Module):
+    """Sets its shift from the first batch, and notes that in an attribute or in a variable."""
+
+    def __init__(self, note, lazy):
+        self.ready = tf.Variable(False, trainable=False) if note == "variable" else False
+        if not lazy:
+            self.shift = tf.Variable(tf.zeros(2))
+
+    def __call__(self, x):
+        if not hasattr(self, "shift"):
+            self.shift = tf.Variable(tf.zeros(2))
+        if isinstance(self.ready, tf.Variable):
+            self.shift.assign(tf.where(self.ready, self.shift, tf.reduce_mean(x, 0)))
+            self.ready.assign(True)
+        elif not self.ready:
+            self.shift.assign(tf.reduce_mean(x, 0))
+            self.ready = True
+        return (self.shift - x) ** 2
+
+
+@pytest.mark.parametrize("prepared", [False, True])
+@pytest.mark.parametrize(("note", "lazy"), [("attribute", False), ("attribute", True), ("variable", False)])
+def test_a_module_that_initialises_itself_is_lazy(note, lazy, prepared):
+    model = Centring(note, lazy)
+    step = ug.prepare(ug.per_sample_grad, model)
+    for x in (X, X + 1):
+        assert_allclose((step(x) if prepared else ug.per_sample_grad(model, x))["shift"], 2 * (X.mean(0) - x))
+        assert_allclose(model.shift, X.mean(0))
+
+
+def test_a_trace_of_the_users_leaves_such_a_module_to_its_first_plain_call():
+    model = Centring("attribute", lazy=False)
+    assert_allclose(tf.function(lambda x: ug.input_grad(model, x))(X), 2 * (X - X.mean(0)))
+    model(X + 1)
+    assert_allclose(model.shift, X.mean(0) + 1)
+
+
+class Exported(tf.Module):
+    def __init__(self):
+        self.scale, self.random = Scale(), tf.random.Generator.from_seed(0)
+
+    @tf.function
+    def __call__(self, x, training=False):
+        return self.scale(x, training)
+
+    @tf.function(input_signature=[tf.TensorSpec((None, 2))])
+    def noisy(self, x):
+        return x * self.random.normal((2,))
+
+
+@pytest.fixture(scope="module")
+def loaded(tmp_path_factory):
+    model, folder = Exported(), str(tmp_path_factory.mktemp("saved"))
+    for training in (False, True):
+        model.__call__.get_concrete_function(tf.TensorSpec((None, 2)), training)
+    tf.saved_model.save(model, folder)
+    return tf.saved_model.load(folder)
+
+
+@pytest.mark.parametrize("training", [False, True])
+def test_a_loaded_model(loaded, training):
+    assert list(ug.parameters(loaded)) == ["scale.weight"]
+    for call in (ug.param_grad, ug.per_sample_grad):
+        expected = (X.sum(0) if call is ug.param_grad else X) * (1 + training)
+        assert_allclose(call(loaded, X, training=training)["scale.weight"], expected)
+        assert_allclose(ug.prepare(call, loaded, training=training)(X)["scale.weight"], expected)
+    assert loaded.scale.calls.numpy() == 0
+
+
+def test_a_loaded_model_as_a_part(loaded):
+    assert_allclose(ug.param_grad(Chain(loaded), X, training=True)["parts.0.scale.weight"], 2 * X.sum(0))
+
+
+def test_a_loaded_generator_advances(loaded):
+    model = ug.Functional(lambda model, x: model.noisy(x), loaded)
+    assert (ug.input_grad(model, X) != ug.input_grad(model, X)).all()
+
+
+def test_an_exported_keras_model(tmp_path):
+    model = keras.Sequential([keras.Input((2,)), keras.layers.Dense(1)])
+    model.export(tmp_path, verbose=False)
+    served = ug.Functional(lambda model, x: model.serve(x), tf.saved_model.load(str(tmp_path)))
+    for loaded in (served, keras.layers.TFSMLayer(str(tmp_path))):
+        assert_allclose(ug.per_sample_grad(loaded, X, method="vmap").flatten(), np.c_[X, np.ones(3)])

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from unigrad import arrays, nests
+from unigrad import arrays, nests, registry
 from unigrad.arguments import masks
 from unigrad.contract.backend import Array, Arrays, Backend
 from unigrad.errors import ArgumentTypeError
@@ -69,7 +69,7 @@ class Data:
             nest = structure.unflatten([mark.value for mark in marked])
             leaves, structure = nests.flatten(nest, self.backend, is_leaf)
         start = len(self.leaves)
-        self.leaves += leaves
+        self.leaves += map(_unwrapped, leaves)
         self.axes += axes
         return Part(structure, start, len(self.leaves))
 
@@ -115,6 +115,12 @@ def is_plain(value: Any) -> bool:
     if type(value) not in (list, tuple) or not value:
         return False
     return all(isinstance(leaf, Number | str | bytes | np.bool_ | None) for leaf in nests.flatten(value, None)[0])
+
+
+def _unwrapped(leaf: Any) -> Any:
+    """A model library's variable counts as the array that it holds."""
+    guest = registry.guest_of(leaf)
+    return guest.unwrap(leaf) if guest and hasattr(guest, "unwrap") else leaf
 
 
 def _narrowed(dtype: np.dtype) -> np.dtype:

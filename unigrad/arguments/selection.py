@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 from unigrad import arrays, nests
 from unigrad.arguments.inputs import Data, is_number
 from unigrad.arguments.models import Models, adapt
+from unigrad.contract.backend import Array, Arrays
 from unigrad.errors import ArgumentError, ArgumentTypeError, disconnected, no_match
 
 
@@ -112,6 +113,8 @@ def _matches(models: Models, item: Any) -> set[int]:
         origins = {id(slot.origin) for slot in module.slots} if module else {id(item)}
         values = models.read()
         found = {i for i in names.values() if id(models.slots[i].origin) in origins or values[i] is item}
+        if found and not module and backend.is_argument(item):
+            _refuse_stand_in(models, item, [values[i] for i in names.values()], models.slots[min(found)].name)
     elif callable(item):
         found = {i for name, i in names.items() if item(name)}
     elif isinstance(item, Iterable):
@@ -127,3 +130,14 @@ def _matches(models: Models, item: Any) -> set[int]:
             f"The names begin {', '.join(map(repr, list(names)[:5]))}."
         )
     return found
+
+
+def _refuse_stand_in(models: Models, item: Array, parameters: Arrays, name: str) -> None:
+    """The trace would serve any parameter of this shape, and compute with it in the place of this one."""
+    backend = models.backend
+    alike = (p for p in parameters if (backend.shape(p), p.dtype) == (backend.shape(item), item.dtype))
+    if not all(map(backend.is_argument, alike)):
+        raise ArgumentError(
+            f"params must name the same parameter on every run of a trace, but {name!r} is an argument of your "
+            f"compiled function, which will not trace again for another. Pass its name instead: params={name!r}."
+        )

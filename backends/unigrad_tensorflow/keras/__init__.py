@@ -27,4 +27,19 @@ def adapt_loss(loss: Any) -> Callable[[Any, Any], Any] | None:
     library = (getattr(loss, "__module__", None) or "").startswith(("keras.src.losses", "keras.src.metrics"))
     if isinstance(loss, type) or not (library or isinstance(loss, keras.Loss)):
         return None
-    return lambda output, targets: loss(targets, output)
+
+    def in_keras_order(output: Any, targets: Any) -> Any:
+        # A `Loss` would round both to Keras's default dtype.
+        double = isinstance(loss, keras.Loss) and any(map(_is_double, keras.tree.flatten(output)))
+        return (private.in_double(loss) if double else loss)(targets, output)
+
+    return in_keras_order
+
+
+def _is_double(value: Any) -> bool:
+    return "float64" in str(getattr(value, "dtype", ""))
+
+
+def unwrap(value: object) -> Any:
+    """The array behind a variable among the data."""
+    return value.value if isinstance(value, keras.Variable) else value

@@ -5,55 +5,62 @@ from typing import Any
 
 import keras
 import numpy as np
-from keras import layers
 
 from unigrad.contract.inspector import Describer
 from unigrad.porting import form
 from unigrad.porting.form import Layer, Piece
 
-_PLAIN = (layers.Conv1D, layers.Conv2D, layers.Conv3D)
-_TRANSPOSED = (layers.Conv1DTranspose, layers.Conv2DTranspose, layers.Conv3DTranspose)
-_DEPTHWISE = (layers.DepthwiseConv1D, layers.DepthwiseConv2D)
-_SEPARABLE = (layers.SeparableConv1D, layers.SeparableConv2D)
-_CONVOLUTIONS = (*_PLAIN, *_TRANSPOSED, *_DEPTHWISE, *_SEPARABLE)
-_CELLS = {layers.LSTMCell: "lstm", layers.GRUCell: "gru", layers.SimpleRNNCell: "rnn"}
+_TRANSPOSED = ("Conv1DTranspose", "Conv2DTranspose", "Conv3DTranspose")
+_DEPTHWISE = ("DepthwiseConv1D", "DepthwiseConv2D")
+_SEPARABLE = ("SeparableConv1D", "SeparableConv2D")
+_CONVOLUTIONS = ("Conv1D", "Conv2D", "Conv3D", *_TRANSPOSED, *_DEPTHWISE, *_SEPARABLE)
+_CELLS = {"LSTMCell": "lstm", "GRUCell": "gru", "SimpleRNNCell": "rnn"}
 
 
 class KerasDescriber(Describer):
+    def __init__(self, library: Any) -> None:
+        """`library` is Keras 2 or 3."""
+        self._library = library
+        self._cells = {getattr(library.layers, name): kind for name, kind in _CELLS.items()}
+
+    def _is(self, layer: Any, *names: str) -> bool:
+        return any(isinstance(layer, getattr(self._library.layers, name, ())) for name in names)
+
     def describe(self, layer: Any, nest: Any) -> list[Layer]:
         def own(name: str) -> Any:
             return getattr(layer, name, None) if layer.built else None
 
-        if isinstance(layer, layers.Dense):
+        if self._is(layer, "Dense"):
             return [form.dense(Piece(own("kernel")), own("bias"))]
-        if isinstance(layer, layers.EinsumDense):
+        if self._is(layer, "EinsumDense"):
             return _einsum(layer.equation, own("kernel"), own("bias"))
-        if isinstance(layer, _SEPARABLE):
+        if self._is(layer, *_SEPARABLE):
             return [
                 _convolution(layer, Piece(own("depthwise_kernel"), _depthwise), None, part="depthwise", output=None),
                 _convolution(layer, Piece(own("pointwise_kernel")), own("bias"), part="pointwise", input=None),
             ]
-        if isinstance(layer, _CONVOLUTIONS):
-            weight = Piece(own("kernel"), _depthwise if isinstance(layer, _DEPTHWISE) else form.same)
-            return [_convolution(layer, weight, own("bias"), transposed=isinstance(layer, _TRANSPOSED))]
-        if isinstance(layer, layers.Embedding):
+        if self._is(layer, *_CONVOLUTIONS):
+            weight = Piece(own("kernel"), _depthwise if self._is(layer, *_DEPTHWISE) else form.same)
+            return [_convolution(layer, weight, own("bias"), transposed=self._is(layer, *_TRANSPOSED))]
+        if self._is(layer, "Embedding"):
             return [form.embedding(own("embeddings"))]
-        if isinstance(layer, layers.BatchNormalization):
+        if self._is(layer, "BatchNormalization"):
             tensors = map(own, ("gamma", "beta", "moving_mean", "moving_variance"))
             return [form.normalisation("batch", layer.epsilon, *tensors)]
-        if isinstance(layer, layers.LayerNormalization | layers.GroupNormalization):
-            kind = "layer" if isinstance(layer, layers.LayerNormalization) else "group"
+        if self._is(layer, "LayerNormalization", "GroupNormalization"):
+            kind = "layer" if self._is(layer, "LayerNormalization") else "group"
             return [form.normalisation(kind, layer.epsilon, own("gamma"), own("beta"))]
-        if isinstance(layer, layers.RMSNormalization):
+        if self._is(layer, "RMSNormalization"):
             return [form.normalisation("rms", layer.epsilon, own("scale"), None)]
-        if isinstance(layer, layers.RNN):
+        if self._is(layer, "RNN"):
             shown = None if layer.go_backwards else form.same
-            return [dataclasses.replace(cell, input=shown, output=shown) for cell in _cell(layer.cell)]
-        return _cell(layer)
+            return [dataclasses.replace(cell, input=shown, output=shown) for cell in _cell(layer.cell, self._cells)]
+        return _cell(layer, self._cells)
 
     def fused_activation(self, layer: Any) -> tuple[Any, str] | None:
-        fuses = isinstance(layer, (layers.Dense, layers.EinsumDense, *_CONVOLUTIONS))
-        return (layer, "activation") if fuses and layer.activation not in (None, keras.activations.linear) else None
+        fuses = self._is(layer, "Dense", "EinsumDense", *_CONVOLUTIONS)
+        linear = (None, self._library.activations.linear)
+        return (layer, "activation") if fuses and layer.activation not in linear else None
 
     def input_shape(self, model: Any) -> tuple[int | None, ...] | None:
         shape = getattr(model, "input_shape", None) or (model.get_build_config() or {}).get("input_shape")
@@ -82,8 +89,8 @@ def _einsum(equation: str, kernel: Any, bias: Any) -> list[Layer]:
     return [form.dense(Piece(kernel, form.matrix(taken)), bias, **views)]
 
 
-def _cell(cell: Any) -> list[Layer]:
-    kind = form.kind_of(type(cell), _CELLS)
+def _cell(cell: Any, kinds: dict[type, str]) -> list[Layer]:
+    kind = form.kind_of(type(cell), kinds)
     if not kind or not cell.built:
         return []
     order = "zrn" if kind == "gru" else form.GATES[kind]
@@ -95,4 +102,4 @@ def _cell(cell: Any) -> list[Layer]:
     return [form.recurrent(kind, *weights, *biases, input=None, output=None)]
 
 
-describer = KerasDescriber()
+describer = KerasDescriber(keras)

@@ -1,6 +1,8 @@
 """Every private Keras API that unigrad uses, and why."""
 
+import sys
 from collections.abc import Callable, Iterator
+from types import FunctionType
 from typing import Any
 
 import keras
@@ -12,6 +14,9 @@ from keras.src.saving.keras_saveable import KerasSaveable
 from keras.src.utils.naming import to_snake_case
 from keras.src.utils.tracking import TrackedDict, TrackedList
 
+from unigrad import cleanup
+from unigrad_tensorflow.patches import Wrap
+
 # The three classes are those whose pickling `pickling.py` replaces.
 __all__ = ["KerasSaveable", "TrackedDict", "TrackedList", "get_keras_mask", "get_stateless_scope", "set_keras_mask"]
 
@@ -20,11 +25,11 @@ __all__ = ["KerasSaveable", "TrackedDict", "TrackedList", "get_keras_mask", "get
 CONTEXT_METHOD = "_get_call_context"
 
 
-def with_training(layer: Any, training: Callable[[], bool | None]) -> Callable[[], Any]:
+def with_training(native: Any, training: Callable[[], bool | None]) -> Callable[[], Any]:
     """A `CONTEXT_METHOD` that acts as if an enclosing layer had been called with `training`."""
 
     def get_call_context() -> Any:
-        context = getattr(type(layer), CONTEXT_METHOD)(layer)
+        context = native()
         if context.get_value("training") is None:
             context.set_value("training", training())
         return context
@@ -36,7 +41,7 @@ def with_training(layer: Any, training: Callable[[], bool | None]) -> Callable[[
 BUILD_METHOD = "_maybe_build"
 
 
-def with_real_variables(layer: Any) -> Callable[..., Any]:
+def with_real_variables(native: Any) -> Callable[..., Any]:
     """A `BUILD_METHOD` that runs outside a scope that is `building`. Keras's own, for tracing, must stay."""
 
     def maybe_build(*args: Any) -> None:
@@ -44,7 +49,7 @@ def with_real_variables(layer: Any) -> Callable[..., Any]:
         if getattr(scope, "building", False):
             global_state.set_global_attribute("stateless_scope", None)
         try:
-            getattr(type(layer), BUILD_METHOD)(layer, *args)
+            native(*args)
         finally:
             global_state.set_global_attribute("stateless_scope", scope)
 
@@ -108,10 +113,48 @@ def keep_masks(old: Any, new: Any) -> None:
             set_keras_mask(after, mask)
 
 
-def wrap_operations(conv: Callable[[Any], Any], rnn: Callable[[Any], Any]) -> None:
+def operation_wraps(conv: Callable[[Any], Any], rnn: Callable[[Any], Any]) -> list[Wrap]:
     """Wrap the functions behind every convolutional and every recurrent layer."""
-    keras_backend.ops.nn.conv = conv(keras_backend.ops.nn.conv)
-    keras_backend.rnn.rnn = rnn(keras_backend.rnn.rnn)
+    return [(keras_backend.ops.nn, "conv", conv), (keras_backend.rnn, "rnn", rnn)]
+
+
+def logits_wrap(make: Callable[[Any], Any]) -> Wrap:
+    """Wrap the function in which a cross-entropy on TensorFlow looks for the logits behind its probabilities."""
+    return sys.modules["keras.src.backend.tensorflow.ops.nn"], "_get_logits", make
+
+
+def in_double(loss: Any) -> Any:
+    """A twin of a `Loss` that computes in float64, unless it was given a dtype."""
+    if getattr(loss, "_initial_dtype", None) is not None:
+        return loss
+    twin = object.__new__(type(loss))
+    vars(twin).update(vars(loss), _dtype="float64", _dtype_policy=keras.DTypePolicy("float64"))
+    return twin
+
+
+def keep_thread_state() -> None:
+    """Until the block ends. Keras's own scopes stay open if an interrupt comes as they begin or end."""
+    state = vars(global_state.GLOBAL_STATE_TRACKER)
+    scopes = {name: state.get(name) for name in _SCOPES} | {
+        "name_scope_stack": [*(state.get("name_scope_stack") or ())]
+    }
+    cleanup.later(state.update, scopes)
+
+
+_SCOPES = ("stateless_scope", "symbolic_scope", "autocast_scope", "current_call_ctx")
+
+
+def is_remat(value: Any) -> bool:
+    """Whether `keras.remat` made this on JAX."""
+    inner = getattr(value, "__closure__", None) if isinstance(value, FunctionType) else None
+    return any(
+        getattr(getattr(cell.cell_contents, "__code__", None), "co_name", "") == "fun_remat" for cell in inner or ()
+    )
+
+
+def remat_wrap(make: Callable[[Any], Any]) -> Wrap:
+    """Wrap the function behind `RematScope`."""
+    return keras_backend.ops, "remat", make
 
 
 def call_parameters(layer: Any) -> Any:

@@ -58,7 +58,26 @@ def labels_that_do_not_sum_to_one(t: Trial) -> None:
         t.expect(np.array([[0.75, -0.75]]), ug.hvp, tf.identity, logits, labels, loss=loss, vector=t.array([[1, 0]]))
 
 
+def keras_loss_on_float64(t: Trial) -> None:
+    call = t.bind(ug.input_grad, keras.layers.Identity(dtype="float64"), loss=keras.losses.MeanSquaredError())
+    gradient = call(t.array([[1 + 2**-40]], "float64"), t.array([[1]], "float64"))
+    t.match(gradient, np.array([[2**-39]]), "float64")
+
+
+def masked_bidirectional(t: Trial) -> None:
+    """Each direction adds up the embeddings so far, and a padded step gives zero."""
+    layers, ones = keras.layers, {"kernel_initializer": "ones", "recurrent_initializer": "ones"}
+    with tf.device(t.kit.device):
+        model = keras.Sequential([keras.Input((3,), dtype="int32"), layers.Embedding(3, 1, mask_zero=True)])
+        model.add(layers.Bidirectional(layers.SimpleRNN(1, None, return_sequences=True, **ones)))
+    tokens, rows = t.array(np.array([[1, 0, 0], [1, 2, 0]])), np.array([[0, 2, 0], [0, 3, 3]])[..., None]
+    for method in ("factored", "vmap", "loop"):
+        t.expect({"0.embeddings": rows}, ug.per_sample_grad, model, tokens, params="0", method=method)
+
+
 _CHECKS = (
+    keras_loss_on_float64,
+    masked_bidirectional,
     bilinear_resize,
     hsv_on_one_of_two_paths,
     no_derivative_on_one_of_two_paths,
