@@ -101,8 +101,9 @@ def _unwind(pending: list[Callable[[], object]], depth: int) -> None:
         try:
             undo()
         except BaseException:
-            del pending[last:]
             try:
+                _unwind(pending, last + 1)  # What it has noted itself, such as a lock.
+                del pending[last:]
                 undo()  # One more try: it may have been interrupted.
             finally:
                 _unwind(pending, depth)
