@@ -28,9 +28,14 @@ _NO_GRADIENT = ("gradient registry", "No gradient defined", "Gradient explicitly
 
 
 class _Scope(cleanup.Block):
+    def __init__(self, device: str | None = None) -> None:
+        self._device = device
+
     def __enter__(self) -> None:
         super().__enter__()
         private.keep_thread_state()
+        if self._device:  # Its `__exit__` would raise if an interrupt had left an inner scope open.
+            tf.device(self._device).__enter__()
 
 
 class TensorFlowBackend(Backend):
@@ -93,7 +98,7 @@ class TensorFlowBackend(Backend):
         return _Scope()
 
     def beside(self, like: Array) -> AbstractContextManager[Any]:
-        return namespace.on_device(like.device if tf.executing_eagerly() else None)
+        return _Scope(like.device if tf.executing_eagerly() else None)
 
     def traceable(self, function: Callable[..., Any]) -> Callable[..., Any]:
         return private.with_autograph(function)

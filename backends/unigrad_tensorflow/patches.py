@@ -1,6 +1,5 @@
 """Changes to a framework that last until the enclosing `cleanup.Block` ends. It imports no framework."""
 
-import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, NamedTuple
@@ -20,7 +19,7 @@ class _Patch(NamedTuple):
 
 
 _patches: dict[tuple[int, str], _Patch] = {}
-_locks: dict[int, cleanup.Lock] = {}
+_lock = cleanup.Lock()
 
 
 def assign(owner: Any, name: str, value: Any) -> None:
@@ -50,7 +49,7 @@ def hold(wraps: Sequence[Wrap]) -> None:
     user = object()
     cleanup.later(_release, wraps, user)
     with cleanup.Block():
-        _lock().hold()
+        _lock.hold()
         for owner, name, make in wraps:
             key = id(owner), name
             if key not in _patches:
@@ -61,7 +60,7 @@ def hold(wraps: Sequence[Wrap]) -> None:
 
 def _release(wraps: Sequence[Wrap], user: object) -> None:
     with cleanup.Block():
-        _lock().hold()
+        _lock.hold()
         for owner, name, _ in wraps:
             if patch := _patches.get((id(owner), name)):
                 patch.users.discard(user)
@@ -79,8 +78,3 @@ def _put(owner: Any, name: str, value: Any) -> None:
         del vars(owner)[name]
     else:
         vars(owner)[name] = value
-
-
-def _lock() -> cleanup.Lock:
-    """One for each process: a forked one ends the lost threads' calls before it has renewed any lock."""
-    return _locks.get(os.getpid()) or _locks.setdefault(os.getpid(), cleanup.Lock())
