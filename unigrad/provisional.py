@@ -1,5 +1,6 @@
 """Results of a quick computation that knows when it cannot be trusted, and the slower one to use then."""
 
+import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -8,8 +9,8 @@ from unigrad.contract.backend import Array, Arrays, Backend, Stage
 
 
 def doubtful(backend: Backend, slack: Array) -> Array:
-    """True where `slack` is negative or NaN."""
-    return backend.xp.logical_not(backend.xp.greater_equal(slack, backend.xp.zeros_like(slack)))
+    """True where `slack` is negative or NaN. Grappler would turn `not slack >= 0` into a test that NaN fails."""
+    return backend.xp.not_equal(backend.xp.abs(slack), slack)
 
 
 def any_doubtful(backend: Backend, slack: Array) -> Array:
@@ -26,15 +27,15 @@ class Provisional(NamedTuple):
     slack: Array | None  # The results hold if all of it is at least zero.
     redo: Callable[[Any], Arrays]  # Gives the right ones from `operands`, and closes over no array.
     operands: Any  # A nest.
+    redo_traced: Callable[[], Arrays] | None = None  # The same, in a form that compiles faster.
 
     def settled(self, backend: Backend) -> Arrays:
         if self.slack is None:
             return self.results
         if backend.is_concrete(self.slack):
             return self.results if _holds(backend, self.slack) else self.redo(self.operands)
-        return backend.repeat_where(
-            any_doubtful(backend, self.slack), lambda *_: self.redo(self.operands), self.results
-        )
+        redo = self.redo_traced or functools.partial(self.redo, self.operands)
+        return backend.repeat_where(any_doubtful(backend, self.slack), lambda *_: redo(), self.results)
 
 
 class Epilogue:
@@ -51,7 +52,7 @@ class Epilogue:
         """For the trace: all that the function is to return, given its own outputs."""
         if not provisional or provisional[0].slack is None:
             return outputs
-        ((results, slack, self._redo, operands),) = provisional
+        ((results, slack, self._redo, operands, _),) = provisional
         places = {id(result): place for place, result in enumerate(results)}
         self._places = [places.get(id(output)) for output in outputs]
         return [*outputs, slack, *self._packer.pack(operands)]

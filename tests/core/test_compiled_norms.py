@@ -5,6 +5,8 @@ import pytest
 
 import unigrad as ug
 from tests.benchmarks.workload import native
+from unigrad.conformance import load_kit
+from unigrad.conformance.trial import Trial
 
 COMPILERS = {"jax": lambda jax, f: jax.jit(f), "tensorflow": lambda tf, f: tf.function(f, jit_compile=True)}
 
@@ -40,3 +42,20 @@ def test_a_jax_step_without_taps_whose_model_has_that_product():
 
     found = ug.prepare(ug.input_grad, forward, wrt=0)((np.ones(32, np.float32), g, w * w))
     np.testing.assert_allclose(found, (g * g).sum(1) * (w * w).sum((1, 2)), rtol=1e-4)
+
+
+def test_a_step_settles_a_doubtful_sample_without_running_the_model(backend):
+    kit, runs = load_kit(backend), []
+    t = Trial(kit(kit.flavours[0]))
+
+    def model(w, x):
+        runs.append(None)
+        return t.ops.einsum(x, w)
+
+    step = ug.prepare(ug.clipped_grad, ug.Functional(model, t.array(np.ones((16, 16)))), max_norm=1.0)
+    pair = np.ones((1, 2, 16))
+    step(t.array(pair))
+    runs.clear()
+    pair[0, 1], pair[0, 0, 0] = -1, 1 + 2.0**-20  # The gradient is one row of 2^-20.
+    t.match(step(t.array(pair)).sample_norms, np.array([4 * 2.0**-20]))
+    assert not runs

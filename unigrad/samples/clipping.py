@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from unigrad.contract.backend import Array, Arrays, Backend
-from unigrad.provisional import Provisional
+from unigrad.provisional import Provisional, doubtful
 from unigrad.samples import norms
 from unigrad.samples.factors import Factors
 
@@ -33,11 +33,17 @@ def clipped_sums(
         with backend.full_precision():
             return norms.careful(backend, factors, rescaled_sums)
 
+    def redo_traced() -> Arrays:
+        with backend.full_precision():
+            trusted = weighted(factors, [xp.where(doubtful(backend, slack), 0.0, weights)] * len(factors))
+            return norms.amended(backend, factors, slack, [*trusted, found], rescaled_sums)
+
     with backend.full_precision():
         found, slack = norms.quick(backend, factors)
         slack = slack if max_norm >= _SMALLEST_QUICK_BOUND else -xp.ones_like(slack)
         weights = 1 / xp.maximum(found * (1 / max(max_norm, _SMALLEST_QUICK_BOUND)), 1.0)
-        return Provisional([*weighted(factors, [weights] * len(factors)), found], slack, redo, factors)
+        sums = weighted(factors, [weights] * len(factors))
+    return Provisional([*sums, found], slack, redo, factors, redo_traced)
 
 
 def _root_of_weights(backend: Backend, found: Array, max_norm: float) -> Array:

@@ -108,7 +108,7 @@ def _of_terms(backend: Backend, left: Factored, a: Outer, right: Factored, b: Ou
 
 def _carefully(backend: Backend, sides: Sequence[Sequence[Factored]]) -> Array:
     """From rescaled factors, or if a sample's cancel, from formed gradients. One side stands for both."""
-    xp, rescaled = backend.xp, [norms.Rescaled(backend, side) for side in sides]
+    xp, rescaled = backend.xp, [norms.Rescaled.of(backend, side) for side in sides]
     left, right = rescaled[0], rescaled[-1]
     parts = [
         backend.cast(_by_kernels(backend, a, b), backend.dtype(s)) * xp.reshape(s, (-1, 1)) * xp.reshape(t, (1, -1))

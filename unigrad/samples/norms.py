@@ -17,7 +17,7 @@ import numpy as np
 from unigrad import arrays
 from unigrad.contract.backend import Array, Arrays, Backend
 from unigrad.provisional import Provisional, doubtful
-from unigrad.samples.factors import Dense, Factored, Factors, Outer, inner_products
+from unigrad.samples.factors import Dense, Factors, Outer, inner_products
 
 # How many times larger than their sum the summands of a squared norm may be. The norm then keeps all but a digit.
 _CANCELLATION = 32
@@ -82,21 +82,41 @@ def quick(backend: Backend, factors: Sequence[Factors]) -> tuple[Array, Array]:
     return backend.xp.sqrt(backend.xp.maximum(total, _UNDERFLOW[backend.dtype(total)])), slack
 
 
-class Rescaled:
+class Rescaled(NamedTuple):
     """Each parameter's gradients as `scales[i] * units[i]`, where the squares of the units are in range."""
 
-    def __init__(self, backend: Backend, factors: Sequence[Factors]) -> None:
-        xp = backend.xp
-        self.units, scales, found = zip(*(_rescaled(backend, own) for own in factors), strict=True)
-        self.scales, sizes = arrays.widest(backend, scales), arrays.widest(backend, found)
-        largest = _or_one(backend, functools.reduce(xp.maximum, sizes))
+    units: Sequence[Any]  # Factors of the same kinds.
+    scales: Arrays
+    norms: Array
+    slack: Array
+
+    @staticmethod
+    def of(backend: Backend, factors: Sequence[Factors]) -> Rescaled:
+        units, scales, found = zip(*(_rescaled(backend, own) for own in factors), strict=True)
+        sizes = arrays.widest(backend, found)
+        largest = _or_one(backend, functools.reduce(backend.xp.maximum, sizes))
         shares = [(size / largest) * (size / largest) for size in sizes]
         squares = [
             _Squares(*([backend.cast(x, backend.dtype(share)) * share for x in own] for own in _squares(backend, unit)))
-            for unit, share in zip(self.units, shares, strict=True)
+            for unit, share in zip(units, shares, strict=True)
         ]
-        total, self.slack = _total_and_slack(backend, squares, arrays.summed(backend, shares))
-        self.norms = largest * xp.where(_is_zero(backend, total), total, xp.sqrt(_or_one(backend, xp.abs(total))))
+        total, slack = _total_and_slack(backend, squares, arrays.summed(backend, shares))
+        return Rescaled(units, arrays.widest(backend, scales), largest * _root(backend, total), slack)
+
+    @staticmethod
+    def formed(backend: Backend, factors: Sequence[Factors], index: Array) -> Rescaled:
+        """One sample in full, with one scale for all parameters."""
+        rows = [own.sample(backend, index).full(backend) for own in factors]
+        scale = _scale(backend, _largest(backend, rows, 1))
+        units = [Dense(_times(backend, row, 1 / scale)) for row in rows]
+        total = arrays.summed(backend, [backend.squared_norms(unit.matrix) for unit in units])
+        return Rescaled(units, [scale] * len(units), scale * _root(backend, total), total)
+
+
+def _root(backend: Backend, total: Array) -> Array:
+    """Without a square root of zero, whose derivative would be NaN."""
+    xp = backend.xp
+    return xp.where(_is_zero(backend, total), total, xp.sqrt(_or_one(backend, xp.abs(total))))
 
 
 def _is_zero(backend: Backend, array: Array) -> Array:
@@ -128,40 +148,75 @@ def _rescaled(backend: Backend, factors: Factors) -> tuple[Factors, Array, Array
 
 
 def _rescaled_array(backend: Backend, array: Array, samples: int) -> tuple[Array, Array, Array]:
+    largest = _largest(backend, [array], samples)
+    scale = _scale(backend, largest)
+    return _times(backend, array, 1 / scale), scale, backend.xp.where(_is_zero(backend, largest), largest, scale)
+
+
+def _largest(backend: Backend, parts: Arrays, samples: int) -> Array:
+    """Each sample's largest magnitude."""
     xp = backend.xp
-    if not arrays.size(backend, array):
-        zeros = xp.abs(arrays.zeros(backend, (samples,), array))
-        return array, zeros + 1, zeros
-    largest = xp.max(xp.abs(xp.reshape(array, (samples, -1))), axis=1)
-    limit = float(_LOG_RANGE[backend.dtype(largest)])
+    maxima = [
+        xp.max(xp.abs(xp.reshape(x, (samples, -1))), axis=1)
+        if arrays.size(backend, x)
+        else xp.abs(arrays.zeros(backend, (samples,), x))
+        for x in parts
+    ]
+    return functools.reduce(xp.maximum, arrays.widest(backend, maxima))
+
+
+def _scale(backend: Backend, largest: Array) -> Array:
+    xp, limit = backend.xp, float(_LOG_RANGE[backend.dtype(largest)])
     # By way of an integer, so that the scale has no derivative, which could overflow.
     logarithm = backend.cast(xp.clip(xp.log(_or_one(backend, largest)), -limit, limit), "int32")
-    scale = xp.exp(backend.cast(logarithm, backend.dtype(largest)))
-    return _times(backend, array, 1 / scale), scale, xp.where(_is_zero(backend, largest), xp.zeros_like(scale), scale)
+    return xp.exp(backend.cast(logarithm, backend.dtype(largest)))
 
 
 def _times(backend: Backend, array: Array, by_sample: Array) -> Array:
+    if not arrays.size(backend, array):
+        return array
     xp, column = backend.xp, backend.xp.reshape(backend.cast(by_sample, backend.dtype(array)), (-1, 1))
     return xp.reshape(xp.reshape(array, (backend.shape(column)[0], -1)) * column, backend.shape(array))
 
 
-def careful(
-    backend: Backend, factors: Sequence[Factors], sums: Callable[[Rescaled, Array], Arrays] = lambda *_: []
-) -> Arrays:
-    """Sums over the samples, and last the norms. `sums(rescaled, left_out)` gives those of some samples."""
-    xp, whole = backend.xp, Rescaled(backend, factors)
-    inaccurate = doubtful(backend, whole.slack)
-    results = [*sums(whole, inaccurate), whole.norms]
-    if not any(isinstance(own, Factored) for own in factors):
-        return results  # Only a gradient that is not finite can be inaccurate here.
-    indices = arrays.arange(backend, backend.shape(inaccurate)[0], inaccurate)
+# `(rescaled, left_out) -> sums over the samples that are not left out`
+Sums = Callable[[Rescaled, Array], Arrays]
 
-    def add_formed(index: Array, carry: Arrays) -> Arrays:
-        one = Rescaled(backend, [Dense(own.sample(backend, index).full(backend)) for own in factors])
+
+def careful(backend: Backend, factors: Sequence[Factors], sums: Sums = lambda *_: []) -> Arrays:
+    """Sums over the samples, and last the norms."""
+    whole = Rescaled.of(backend, factors)
+    inaccurate = doubtful(backend, whole.slack)
+    return _with_formed(backend, factors, inaccurate, [*sums(whole, inaccurate), whole.norms], sums)
+
+
+def amended(
+    backend: Backend, factors: Sequence[Factors], slack: Array, results: Arrays, sums: Sums = lambda *_: []
+) -> Arrays:
+    """As `careful`, from quick results whose sums leave the doubtful samples out.
+
+    It forms all of those but the zeros: rescaling the factors first would take several times as long to compile.
+    """
+    xp, samples = backend.xp, backend.shape(slack)[0]
+    sizes = []
+    for own in factors:
+        for sides in [[own.matrix]] if isinstance(own, Dense) else map(_reals, own.terms):
+            maxima = [_largest(backend, [side], samples) for side in sides]
+            sizes.append(math.prod(xp.sign(x) + 0 * x for x in maxima))  # Infinity times zero is NaN.
+    zero = _is_zero(backend, arrays.summed(backend, sizes))
+    wanted = xp.logical_and(doubtful(backend, slack), xp.logical_not(zero))
+    return _with_formed(backend, factors, wanted, [*results[:-1], xp.where(zero, 0.0, results[-1])], sums)
+
+
+def _with_formed(backend: Backend, factors: Sequence[Factors], wanted: Array, results: Arrays, sums: Sums) -> Arrays:
+    xp, indices = backend.xp, arrays.arange(backend, backend.shape(wanted)[0], wanted)
+
+    def add(index: Array, carry: Arrays) -> Arrays:
+        one = Rescaled.formed(backend, factors, index)
         totals = [a + b for a, b in zip(carry[:-1], sums(one, doubtful(backend, one.slack)), strict=True)]
         return [*totals, xp.where(xp.equal(indices, index), one.norms, carry[-1])]
 
-    return backend.repeat_where(inaccurate, add_formed, results)
+    return backend.repeat_where(wanted, add, results)
 
 
 def of_groups(backend: Backend, groups: Sequence[Sequence[Factors]]) -> Provisional:
@@ -174,7 +229,12 @@ def of_groups(backend: Backend, groups: Sequence[Sequence[Factors]]) -> Provisio
                 for (norms, slack), group in operands
             ]
 
+    def redo_traced() -> Arrays:
+        with backend.full_precision():
+            return [amended(backend, group, slack, [norms])[0] for (norms, slack), group in operands]
+
     with backend.full_precision():
         found = [quick(backend, group) for group in groups]
+    operands = list(zip(found, groups, strict=True))
     slack = arrays.joined(backend, arrays.widest(backend, [own for _, own in found]))
-    return Provisional([norms for norms, _ in found], slack, redo, list(zip(found, groups, strict=True)))
+    return Provisional([norms for norms, _ in found], slack, redo, operands, redo_traced)
