@@ -21,7 +21,7 @@ def reduce(value: Any) -> Any:
     if isinstance(value, private.KerasSaveable):
         state = vars(value) | (dict.fromkeys(vars(value).keys() & _OF_FIT) if isinstance(value, keras.Model) else {})
         name = state.get("name")
-        is_literal = isinstance(name, str) and sys.intern("".join(name)) is name  # See `names._is_named`.
+        is_literal = isinstance(name, str) and sys.intern("".join(name)) is name  # See `layers.given_name`.
         return object.__new__, (type(value),), (state, is_literal), None, None, _restore
     # These track each item that they are given, so they need their `__init__` first.
     if isinstance(value, private.TrackedList):
