@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from unigrad import registry
+from unigrad import cleanup, registry
 from unigrad.errors import ArgumentError, MissingNameError, no_match
 
 if TYPE_CHECKING:
@@ -52,6 +52,7 @@ class _WithoutModel:
     def backend(self) -> Backend:
         return registry.get(self._name)
 
+    @cleanup.protected
     def store(self, *arguments: Any) -> Any:
         raise ArgumentError(".tree() and .store() need the model, but this result was pickled without it.")
 
@@ -99,6 +100,7 @@ class Grads(Mapping[str, Any]):
         """How a per-sample result was computed: "factored", "vmap" or "loop"."""
         return self.source.method
 
+    @cleanup.protected
     def flatten(self) -> Array:
         """A vector, or a matrix with one row for each sample and output element."""
         with self._scope():
@@ -109,6 +111,7 @@ class Grads(Mapping[str, Any]):
                 columns.append(xp.reshape(array, (math.prod(shape[:leading]), width) if leading else (width,)))
             return xp.concat(columns, axis=-1)
 
+    @cleanup.protected
     def norm(self) -> Array:
         """The L2 norm of all entries together, accumulated in at least float32."""
         with self._scope():
@@ -122,11 +125,13 @@ class Grads(Mapping[str, Any]):
 
         return Grads(((name, convert(g)) for name, g in self.items()), self.source, convert(self._norms_at_hand))
 
+    @cleanup.protected
     def tree(self) -> Any:
         """For an optimiser: on JAX the parameters' own nest, elsewhere `(gradient, parameter)` pairs."""
         with self._scope():
             return self.source.models.gradient_tree(self._entries, self.source.leading)
 
+    @cleanup.protected
     def store(self) -> None:
         """Write `.grad` for a native torch or Gluon optimiser."""
         if self.source.leading:
@@ -141,6 +146,7 @@ class Grads(Mapping[str, Any]):
         norms = {} if self._norms_at_hand is None else {"sample_norms": self._norms_at_hand}
         return (*self, *norms), [*self.values(), *norms.values()], _Builder(tuple(self), self.source)
 
+    @cleanup.protected
     def __repr__(self) -> str:
         from rich.console import Console  # Slow to import, and seldom needed.
         from rich.table import Table

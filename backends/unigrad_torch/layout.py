@@ -9,6 +9,7 @@ from unigrad.errors import Defeated
 from unigrad_torch import private
 
 _VIEWS = (torch.Tensor.view, torch.Tensor.reshape, torch.Tensor.flatten, torch.reshape, torch.flatten)
+_BY_STRIDES = (torch.as_strided, torch.Tensor.as_strided, torch.Tensor.as_strided_)
 
 
 class ChannelsLast:
@@ -25,6 +26,8 @@ class ChannelsLast:
         return images.contiguous(memory_format=torch.channels_last)
 
     def handles(self, func: Any) -> bool:
+        if self._used and func in _BY_STRIDES:
+            raise Defeated("the model relies on the strides of a convolution's output")
         return self._used and func in _VIEWS
 
     def view(self, func: Any, tensor: Any, *args: Any, **kwargs: Any) -> Any:

@@ -159,8 +159,6 @@ class TorchModule(Module):
     def _keep_samples_apart(self) -> None:
         for name, module in self._layers:
             scripted = isinstance(module, torch.jit.ScriptModule)
-            if not scripted and private.has_backward_hooks(module) and private.transforms_active():
-                raise errors.Defeated(f"{name or 'the model'} has backward hooks, which vmap would skip")
             normalises = "BatchNorm" in module.original_name if scripted else isinstance(module, private.BatchNorm)
             if normalises and (module.training or getattr(module, "running_mean", True) is None):
                 refuse = functools.partial(_refuse, name or type(module).__name__)

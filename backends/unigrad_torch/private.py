@@ -43,8 +43,8 @@ def compiled_original(module: Any) -> Any:
     return module._modules["_orig_mod"] if "_orig_mod" in module._modules else None  # noqa: SIM401 (TorchScript has no get)
 
 
-def has_backward_hooks(holder: Any) -> bool:
-    return bool(holder._backward_hooks or getattr(holder, "_backward_pre_hooks", None))
+def has_backward_hooks(tensor: Any) -> bool:
+    return bool(tensor._backward_hooks)
 
 
 def hook_forward(module: Any, hook: Any, before: bool = False) -> None:

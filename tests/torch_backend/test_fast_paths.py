@@ -173,3 +173,23 @@ def test_a_second_compiler_must_agree_in_each_element_of_each_array(monkeypatch,
     assert (
         contest.wins(lambda: found(big, tiny), lambda: (big, tiny), lambda: (big, moved * tiny), np.asarray) == agrees
     )
+
+
+def test_a_convolutions_output_has_its_own_strides():
+    conv, x = nn.Conv2d(2, 2, 1), torch.randn(3, 2, 2, 2)
+    model = ug.Functional(lambda conv, x: conv(x).as_strided((3,), (1,)), conv)
+    rows = [torch.autograd.grad(model(row).sum(), conv.weight)[0] for row in x.split(1)]
+    torch.testing.assert_close(ug.prepare(ug.per_sample_grad, model)(x)["weight"], torch.stack(rows))
+    torch.testing.assert_close(ug.prepare(ug.param_grad, model)(x)["weight"], rows[0])
+
+
+@pytest.mark.filterwarnings("ignore:.*backward hook")
+@pytest.mark.parametrize("everywhere", [False, True])
+def test_a_modules_backward_hook_runs_for_each_sample(everywhere):
+    model, x = nn.Sequential(nn.Linear(2, 2), nn.Tanh()), torch.randn(3, 2)
+    expected = -ug.per_sample_grad(model, x)["0.bias"]
+    register = (
+        nn.modules.module.register_module_full_backward_hook if everywhere else model[1].register_full_backward_hook
+    )
+    with register(lambda layer, inputs, outputs: (-inputs[0],) if layer is model[1] else None):
+        torch.testing.assert_close(ug.per_sample_grad(model, x)["0.bias"], expected)
