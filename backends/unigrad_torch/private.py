@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 from torch._C import _functorch
-from torch.utils import _python_dispatch
+from torch.utils import _python_dispatch, checkpoint
 
 from unigrad import cleanup
 
@@ -16,7 +16,8 @@ forward_mode_enabled = torch._C._is_fwd_grad_enabled
 next_node_number = torch.autograd._get_sequence_nr
 recurrent_kernels = torch._VF  # Where `torch.nn` looks `lstm` and its like up.
 weight_norm = torch._weight_norm
-CHECKPOINT_STEPS = "_checkpoint_without_reentrant_generator"  # In `torch.utils.checkpoint`.
+# The generator in `torch.utils.checkpoint` that runs before and after a function. Its name has grown in later releases.
+CHECKPOINT_STEPS = [name for name in vars(checkpoint) if name.startswith("_checkpoint_without_reentrant_generator")]
 
 # Contexts that are written in C++, so that no interrupt can come between their change and the block.
 without_autocast = torch._C._DisableAutocast

@@ -54,7 +54,8 @@ def keep_activations() -> None:
     def steps(*args: Any, **kwargs: Any) -> Iterator[None]:
         yield
 
-    replace(checkpoint, private.CHECKPOINT_STEPS, steps)
+    for name in private.CHECKPOINT_STEPS:
+        replace(checkpoint, name, steps)
 
 
 def _group_norm(native: Any, input: Any, *args: Any, **kwargs: Any) -> Any:
