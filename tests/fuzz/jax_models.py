@@ -119,7 +119,9 @@ def embedding(d, lookup, masked, tied):
         h = jnp.where(ids[..., None] != 0, h, 0) if masked else h
         return jnp.tanh(m.embed.attend(h)) @ table if tied else h
 
-    return Layer(function, embed=make(nnx.Embed, TOKENS, d, embedding_init=zeros))
+    embed = make(nnx.Embed, TOKENS, d, embedding_init=zeros)
+    embed.dtype = None  # It would round a twin's table to float32.
+    return Layer(function, embed=embed)
 
 
 @block(kind=("SimpleCell", "GRUCell", "OptimizedLSTMCell"), bidirectional=BOTH, masked=BOTH)
@@ -131,7 +133,8 @@ def recurrent(d, kind, bidirectional, masked):
         return m.rnn(h, initial_carry=(carry, carry) if bidirectional else carry, seq_lengths=lengths)
 
     def one_way():
-        return nnx.RNN(make(getattr(nnx, kind), d, hidden, kernel_init=zeros, recurrent_kernel_init=zeros), rngs=False)
+        cell = make(getattr(nnx, kind), d, hidden, dtype=None, kernel_init=zeros, recurrent_kernel_init=zeros)
+        return nnx.RNN(cell, rngs=False)
 
     hidden = d // (1 + bidirectional)
     return Layer(function, rnn=nnx.Bidirectional(one_way(), one_way(), rngs=False) if bidirectional else one_way())

@@ -296,6 +296,12 @@ MIXERS = {
     "logsumexp": lambda h: h - tf.reduce_logsumexp(h, -1, keepdims=True),
     "std": lambda h: h * tf.math.reduce_std(h, -1, keepdims=True),
     "pad": lambda h: tf.pad(h, [[0, 0], [0, 0], [1, 0]], "REFLECT")[..., :-1],
+    "cumprod": lambda h: tf.math.cumprod(tf.sigmoid(h), 1),
+    "prod": lambda h: h + tf.reduce_prod(tf.tanh(h), 1, keepdims=True),
+    "gather": lambda h: h * tf.gather(h, tf.argsort(h), batch_dims=2),
+    "clip": lambda h: tf.clip_by_norm(tf.clip_by_value(h, -1, 1), 1.0, [2]),
+    "leaky_relu": lambda h: tf.nn.leaky_relu(h, 0.25) * tf.nn.relu6(h + 1),
+    "solve": lambda h: tf.linalg.solve(tf.matmul(*[tf.tanh(h)] * 2, transpose_b=True) + np.eye(h.shape[1]), h),
     "roll": lambda h: h * tf.roll(h, 1, -1),
 }
 
@@ -303,6 +309,22 @@ MIXERS = {
 @block(how=tuple(MIXERS))
 def mixer(d, how):
     return after_dense(d, MIXERS[how])
+
+
+@block(kind=("einsum", "prelu", "distributed", "upsampled", "conv_lstm"))
+def other_layer(d, kind):
+    if kind == "conv_lstm":
+        rnn = layers.ConvLSTM1D(2, 3, padding="same", return_sequences=True)
+        return on_image(lambda m, image: m.rnn(image), rnn=rnn)
+    if kind == "upsampled":
+        parts = {"conv": layers.Conv1D(d, 3, 2, "same"), "up": layers.UpSampling1D()}
+        return Layer(lambda m, h, ids: m.conv(m.up(h)), **parts)
+    makers = {
+        "einsum": lambda: layers.EinsumDense("btd,de->bte", (None, d), bias_axes="e"),
+        "prelu": lambda: layers.PReLU(shared_axes=[1]),
+        "distributed": lambda: layers.TimeDistributed(layers.Dense(d, "tanh")),
+    }
+    return applied(makers[kind]())
 
 
 class Model(keras.Model):

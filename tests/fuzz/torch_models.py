@@ -354,6 +354,16 @@ MIXERS = {
     "softmax": lambda h: h.softmax(-1),
     "logcumsumexp": lambda h: h.logcumsumexp(-1),
     "std": lambda h: h * h.std(-1, keepdim=True),
+    "cumprod": lambda h: h.tanh().cumprod(1),
+    "cummax": lambda h: h.cummax(-1).values,
+    "median": lambda h: h * h.median(-1, keepdim=True).values,
+    "top_k": lambda h: h.scatter(-1, h.topk(2).indices, 0.0),
+    "gather": lambda h: h.gather(-1, h.argsort(-1)) * h,
+    "glu": lambda h: F.glu(torch.cat([h, h.flip(-1)], -1)),
+    "unfold": lambda h: F.pad(h, (1, 1), "circular").unfold(-1, 3, 1).prod(-1),
+    "cosine": lambda h: h * F.cosine_similarity(h, h.roll(1, -1), -1)[..., None],
+    "solve": lambda h: torch.linalg.solve(h.tanh() @ h.tanh().mT + torch.eye(h.shape[1]).to(h), h),
+    "response_norm": lambda h: F.local_response_norm(h, 2, alpha=1.0),
     "fft": lambda h: torch.fft.irfft(torch.fft.rfft(h.tanh()) ** 2) / h.shape[-1],
 }
 
@@ -361,6 +371,33 @@ MIXERS = {
 @block(how=tuple(MIXERS))
 def mixer(d, how):
     return Layer(lambda m, h, ids: MIXERS[how](m.fc(h)), fc=nn.Linear(d, d))
+
+
+@block(kind=("prelu", "bilinear", "low_rank", "projected_lstm", "positions"))
+def other_layer(d, kind):
+    if kind == "prelu":
+        return over_channels(nn.PReLU(d))
+    if kind == "bilinear":
+        return Layer(lambda m, h, ids: m.layer(h, h[..., :2].sin()).tanh(), layer=nn.Bilinear(d, 2, d))
+    if kind == "low_rank":
+        return Layer(lambda m, h, ids: F.linear(h, m.w + m.a @ m.b), w=weight(d, d), a=weight(d, 2), b=weight(2, d))
+    if kind == "positions":
+        return Layer(lambda m, h, ids: h * m.embed(torch.arange(h.shape[1], device=h.device)), embed=nn.Embedding(8, d))
+    return Layer(lambda m, h, ids: m.rnn(h)[0], rnn=nn.LSTM(d, d + 1, batch_first=True, proj_size=d))
+
+
+@block(Trait.LOOPS)
+def experts(d):
+    def function(m, h, ids):
+        flat = h.flatten(0, 1)
+        gates, chosen = m.router(flat).softmax(-1).max(-1)
+        output = torch.zeros_like(flat)
+        for i, expert in enumerate(m.experts):
+            (rows,) = torch.where(chosen == i)
+            output.index_add_(0, rows, expert(flat[rows]) * gates[rows, None])
+        return output.view_as(h)
+
+    return Layer(function, router=nn.Linear(d, 2), experts=nn.ModuleList([nn.Linear(d, d), nn.Linear(d, d)]))
 
 
 class Model(nn.Module):
