@@ -238,23 +238,24 @@ def spectral_norm(d):
     return applied(layers.SpectralNormalization(layers.Dense(d, "tanh")))
 
 
-@block(Trait.LOOPS, on=("value", "padding"))
+@block(Trait.LOOPS, on=("value", "padding", "cond"))
 def branch(d, on):
     def function(m, h, ids):
-        taken = h[0, 0, -1] > h[0, 0, -2] if on == "value" else tf.reduce_any(ids == 0)
-        return tf.tanh(ops.matmul(h, m.left)) if taken else tf.sin(ops.matmul(h, m.right))
+        taken = tf.reduce_any(ids == 0) if on == "padding" else h[0, 0, -1] > h[0, 0, -2]
+        left, right = lambda: tf.tanh(ops.matmul(h, m.left)), lambda: tf.sin(ops.matmul(h, m.right))
+        if on == "cond":
+            return tf.cond(taken, left, right)
+        return left() if taken else right()
 
     return Layer(function, left=(d, d), right=(d, d))
 
 
-@block(how=("cond", "while_loop", "scan", "function"))
+@block(how=("while_loop", "scan", "function"))
 def control_flow(d, how):
     def function(m, h, ids):
         def step(h):
             return tf.tanh(ops.matmul(h, m.w))
 
-        if how == "cond":
-            return tf.cond(h[0, 0, -1] > h[0, 0, -2], lambda: step(h), lambda: tf.sin(h))
         if how == "while_loop":
             return tf.while_loop(lambda i, h: i < 2, lambda i, h: (i + 1, step(h)), (0, h))[1]
         if how == "scan":

@@ -7,7 +7,7 @@ import pytest
 from tests.fuzz.framework import load
 from tests.fuzz.runner import Run
 
-QUICK = {"torch": range(4, 14), "tensorflow": (7, 14, 16, 17), "mxnet": range(4), "jax": (160,)}
+QUICK = {"torch": range(4, 14), "tensorflow": (164, 176, 182, 184), "mxnet": range(4), "jax": (160,)}
 SLOW = {"torch": 2000, "tensorflow": 400, "mxnet": 2000, "jax": 200}  # A cheaper backend gets more.
 SEEDS_PER_TEST = 20
 
