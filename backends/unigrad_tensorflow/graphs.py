@@ -103,6 +103,9 @@ def is_vectorising() -> bool:
     return _thread.vectorising
 
 
+_REPAIRS = [private.roll_wrap(is_vectorising)]
+
+
 def unfused(product: Any) -> Any:
     """XLA on a CPU computes garbage where it fuses a broadcast, a matrix product and a sum. This ends the fusion."""
     if tf.executing_eagerly() or not product.dtype.is_floating:
@@ -145,6 +148,7 @@ def _map(fn: Callable[[Arrays], Arrays], batch: Arrays) -> Arrays:
 
     with cleanup.Block():
         _quieten()
+        patches.hold(_REPAIRS)
         for library in _keras_libraries():
             patches.hold(library.VECTORISING)
         patches.assign(_thread, "vectorising", True)

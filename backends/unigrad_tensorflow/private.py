@@ -13,6 +13,7 @@ from tensorflow.python.eager import tape as tapes
 from tensorflow.python.eager.polymorphic_function import concrete_function
 from tensorflow.python.framework import op_callbacks, op_def_registry, ops
 from tensorflow.python.ops import custom_gradient
+from tensorflow.python.ops.parallel_for import pfor
 
 from unigrad import cleanup
 from unigrad_tensorflow.patches import Wrap
@@ -180,6 +181,29 @@ def spare_from_autograph(*packages: str) -> None:
     """Inside a user's `tf.function`, AutoGraph would rewrite every function of ours that a call reaches."""
     rules = tuple(autograph_config.DoNotConvert(package) for package in packages)
     autograph_config.CONVERSION_RULES = rules + tuple(autograph_config.CONVERSION_RULES)
+
+
+class _Converters:
+    """The vectoriser's table of rules, as attributes that can be patched."""
+
+    def __init__(self) -> None:
+        self.__dict__ = pfor._pfor_converter_registry
+
+
+def roll_wrap(applies: Callable[[], bool]) -> Wrap:
+    """The vectoriser adds one to a negative axis too, and so rolls along another, even across the samples."""
+
+    def make(native: Any) -> Any:
+        def convert(given: Any) -> Any:
+            if applies():
+                axis = given.unstacked_input(2)
+                rank = tf.cast(tf.rank(given.stacked_input(0)) - 1, axis.dtype)
+                given.inputs[2] = pfor.wrap(axis % rank, False)
+            return native(given)
+
+        return convert
+
+    return _Converters(), "Roll", make
 
 
 def keep_type_through_autograph(error: type[Exception]) -> None:

@@ -257,6 +257,21 @@ def test_a_variable_that_a_function_takes_cannot_select_among_its_like():
         assert_allclose(tf.function(lambda name=name: weights[name] * 0 + slope(weights[name]))(), expected)
 
 
+@pytest.mark.parametrize("traced", [False, True])
+def test_a_roll_along_a_negative_axis_stays_in_its_sample(traced):
+    def roll(x):
+        return tf.roll(x, tf.cast(x[0, 0, 0], tf.int32), -2)
+
+    roll, x = tf.function(roll) if traced else roll, np.arange(1.0, 19, dtype="float32").reshape(3, 3, 2) // 5 + 1
+    model = ug.Functional(lambda w, x: w * roll(x), tf.Variable(tf.ones((3, 2))))
+    expected = [np.roll(row, int(row[0, 0]), 0) for row in x]
+    assert_allclose(ug.per_sample_grad(model, x, method="vmap")["params"], expected)
+
+
+def test_a_vectorised_jacobian_through_a_roll():
+    assert_allclose(ug.jacobian(lambda x: tf.roll(x, 1, -1), tf.ones(64)), np.roll(np.eye(64), 1, 0))
+
+
 def test_mixed_precision():
     model = keras.Sequential([keras.Input((2,)), keras.layers.Dense(1, dtype="mixed_bfloat16")])
     rows = ug.per_sample_grad(model, tf.constant(X), method="factored")["0.kernel"]

@@ -75,7 +75,16 @@ def masked_bidirectional(t: Trial) -> None:
         t.expect({"0.embeddings": rows}, ug.per_sample_grad, model, tokens, params="0", method=method)
 
 
+def roll_along_a_negative_axis(t: Trial) -> None:
+    x = np.arange(6.0).reshape(2, 3)
+    with tf.device(t.kit.device):
+        model = ug.Functional(lambda w, x: w * tf.roll(x, 1, -1), tf.Variable(tf.ones(3)))
+    for method in ("factored", "vmap", "loop"):
+        t.expect({"params": np.roll(x, 1, -1)}, ug.per_sample_grad, model, t.array(x), method=method)
+
+
 _CHECKS = (
+    roll_along_a_negative_axis,
     keras_loss_on_float64,
     masked_bidirectional,
     bilinear_resize,
