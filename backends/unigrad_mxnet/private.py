@@ -189,6 +189,17 @@ def copies(parameter: Any) -> list[Array]:
     return parameter._data or []
 
 
+def keep_arrays(parameters: Sequence[Any]) -> None:
+    """As the block ends, take back the arrays that `cast`, `reset_ctx` or `initialize` gave these parameters."""
+    cleanup.later(_put_back, [(vars(parameter), dict(vars(parameter))) for parameter in parameters])
+
+
+def _put_back(pairs: list[tuple[dict[str, Any], dict[str, Any]]]) -> None:
+    for own, before in pairs:
+        if own["_data"] is not before["_data"]:
+            own.update(before)
+
+
 def is_deferred(parameter: Any) -> bool:
     return parameter._data is None and bool(parameter._deferred_init)
 

@@ -119,8 +119,9 @@ def state(model):
     return private.current_trace(), settings, own, dict(vars(nnx.Variable)), type(model.layers[0])
 
 
-@pytest.mark.parametrize("tries", [12, pytest.param(600, marks=pytest.mark.slow)])
-@pytest.mark.parametrize("call", INTERRUPTED)
+@pytest.mark.parametrize(
+    ("call", "tries"), [("param_grad", 25), *(pytest.param(call, 600, marks=pytest.mark.slow) for call in INTERRUPTED)]
+)
 def test_an_interrupt_leaves_everything_as_it_was(call, tries):
     def trace(frame, event, argument):
         nonlocal lines

@@ -124,6 +124,27 @@ def test_a_layer_that_initialises_itself_is_lazy(kind, call):
         assert_allclose(got["v"].asnumpy()[:, 0], x * scale, rtol=1e-5)
 
 
+def reinitialise(layer, x):
+    layer.w.initialize(mx.init.Constant(x.abs().mean().asscalar()), force_reinit=True)
+
+
+@pytest.mark.parametrize("call", ["param_grad", "loop", "prepared"])
+def test_a_parameter_may_get_a_new_array_once(call):
+    def once(layer, x):
+        if not vars(layer).setdefault("done", False):
+            reinitialise(layer, x)
+        layer.done = True
+
+    layer, x = Scale(once), X.asnumpy()
+    got = CALLS[call](layer, X)["w"].asnumpy().reshape(-1, 3).sum(0)
+    assert_allclose(got, 2 * np.abs(x).mean() * (x**2).sum(0), rtol=1e-5)
+    assert_allclose(layer.w.data().asnumpy(), np.full((1, 3), np.abs(x).mean()), rtol=1e-5)
+    layer = Scale(reinitialise)
+    with pytest.raises(ug.UnsupportedError, match="gives 'w' a new one"):
+        CALLS[call](layer, X)
+    assert_array_equal(layer.w.data().asnumpy(), [[2, 2, 2]])
+
+
 def in_a_thread(x):
     with ThreadPoolExecutor() as pool:
         return pool.submit(lambda: x * 1).result()

@@ -2,6 +2,7 @@
 
 import functools
 import operator
+import weakref
 from collections.abc import Callable, Collection, Hashable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
@@ -15,6 +16,9 @@ from unigrad_mxnet.private import Array, mx
 from unigrad_mxnet.runtime.operators import constant
 from unigrad_mxnet.runtime.session import recording, stand_in
 from unigrad_mxnet.runtime.writes import Guard, clear
+
+_PASSES_TO_INITIALISE = 2  # The one that shows it, and the one on the whole batch.
+_replacements: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()
 
 
 def _role(name: str, parameter: Any) -> Any:
@@ -118,12 +122,26 @@ class GluonModule(Module):
                 self._state = forward.written_state()
                 paths = tuple(path for path, block, old in before if _differ(vars(block), old))
                 self._flagged = [i for i in self._state if self.slots[i].name.startswith(paths)]
+                self._flagged += self._replaced(own)
+
+    def _replaced(self, own: list[Array]) -> list[int]:
+        """The parameters that got new arrays in the pass. A layer may do that once, to initialise itself."""
+        replaced = [i for i, array in enumerate(self._own_arrays()) if array is not own[i]]
+        for slot in (self.slots[i] for i in replaced):
+            _replacements[slot.origin] = _replacements.get(slot.origin, 0) + 1
+            if _replacements[slot.origin] > _PASSES_TO_INITIALISE:
+                raise errors.UnsupportedError(
+                    f"A parameter must keep its array through a pass, but every pass gives {slot.name!r} a new one, "
+                    "by initialize, cast or reset_ctx. Do that before the call, or use set_data."
+                )
+        return replaced
 
     @contextmanager
     def guard(self, training: bool | None) -> Iterator[None]:
         """For running statistics and the copies on other contexts. The core preserves the rest."""
         with cleanup.Block():
             cleanup.later(vars(self).update, _guard=None, _state={}, _flagged=[])
+            private.keep_arrays([slot.origin for slot in self.slots])
             self._guard = Guard(
                 array
                 for slot, own in zip(self.slots, self._own_arrays(), strict=True)
