@@ -38,14 +38,14 @@ def trace(fn: Callable[..., Any], *specs: Any, **options: Any) -> Any:
     from_eager = tf.executing_eagerly() or _stands_for_eager()
 
     def attempt(seed: int | None) -> Any:
+        @cleanup.protected  # TensorFlow checks its scopes as the trace ends, and its error would replace Ctrl-C.
         def body(*args: Any) -> Any:
             graph = tf.compat.v1.get_default_graph()
             graph.unigrad_from_eager = from_eager
             if seed is not None:
                 graph.seed = seed
-            with cleanup.Block():
-                private.add_variable_creator(graph, _create_outside)
-                return fn(*args)
+            private.add_variable_creator(graph, _create_outside)
+            return fn(*args)
 
         with cleanup.Block():
             private.keep_thread_state()

@@ -8,6 +8,7 @@ from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import Any
 
 from unigrad.contract.module import dotted
+from unigrad.errors import ArgumentError
 
 # Keras's own lists of what a layer holds, and torch's, which keeps sublayers out of `vars`.
 _BOOKKEEPING = re.compile(
@@ -65,6 +66,13 @@ def has_new_flag(before: dict[str, Any], now: dict[str, Any]) -> bool:
         isinstance(value, int | float | str | None) and key not in ("built", "_called", "_parent_path")
         for key, value in now.items()
         if value is not before.get(key)
+    )
+
+
+def initialised_in_a_trace(layer: Any) -> ArgumentError:
+    return ArgumentError(
+        f"A layer that sets its weights from its first batch needs values, but {type(layer).__name__} was built inside "
+        "your tf.function. Call the model once first."
     )
 
 

@@ -196,6 +196,8 @@ class TensorFlowModule(Module):
         owners = {p: self.slots[p].name.rpartition(".")[0] for p in changed if p not in given}
         flags += [owner for p, owner in owners.items() if self.slots[p].origin.dtype == tf.bool]
         self._flagged = [p for p, owner in owners.items() if owner in flags]
+        if self.unbuilt and tf.inside_function() and any(self.slots[p].role == "weight" for p in self._flagged):
+            raise layers.initialised_in_a_trace(self.model)
         if self._flagged or any(self.slots[p].role == "weight" for p in changed):
             _settled.pop(key, None)
         elif not self.unbuilt:

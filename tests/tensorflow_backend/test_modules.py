@@ -1,5 +1,7 @@
 """`tf.Module`."""
 
+import functools
+
 import keras
 import numpy as np
 import pytest
@@ -7,6 +9,7 @@ import tensorflow as tf
 from numpy.testing import assert_allclose
 
 import unigrad as ug
+from tests.tensorflow_backend.test_keras import Centring as KerasCentring
 
 X = np.float32([[1, 2], [3, 4], [5, 6]])
 
@@ -125,6 +128,12 @@ def test_a_trace_of_the_users_leaves_such_a_module_to_its_first_plain_call():
     assert_allclose(tf.function(lambda x: ug.input_grad(model, x))(X), 2 * (X - X.mean(0)))
     model(X + 1)
     assert_allclose(model.shift, X.mean(0) + 1)
+
+
+def test_such_a_layer_cannot_be_built_in_a_trace_of_the_users():
+    for model in (Chain(Centring("attribute", lazy=False), Chain()), KerasCentring("attribute")):
+        with pytest.raises(ug.UnigradError, match="Call the model once first"):
+            tf.function(functools.partial(ug.input_grad, model))(X)
 
 
 class Exported(tf.Module):

@@ -12,7 +12,7 @@ from unigrad_tensorflow import patches
 from unigrad_tensorflow.keras import names, private
 from unigrad_tensorflow.keras import scope as scopes
 from unigrad_tensorflow.keras.scope import ON_TENSORFLOW, PassScope
-from unigrad_tensorflow.layers import has_new_flag, is_users, packed
+from unigrad_tensorflow.layers import has_new_flag, initialised_in_a_trace, is_users, packed
 
 
 class KerasModule(Module):
@@ -157,6 +157,8 @@ class KerasModule(Module):
         for layer, before in zip(self._custom, attributes, strict=True) if written else ():
             own = [v for v, _, kind in private.own_variables(layer) if id(v) in written and kind != "random"]
             if own and (has_new_flag(before, vars(layer)) or any(variable.dtype == "bool" for variable in own)):
+                if self.unbuilt and scope.graph and any(variable.trainable for variable in own):
+                    raise initialised_in_a_trace(layer)
                 flagged.update(map(id, own))
         self._flagged = [position for position, slot in enumerate(self.slots) if id(slot.origin) in flagged]
 
