@@ -147,6 +147,10 @@ def test_layer(name, training, precision):
     for gradient, weight in from_start(ug.param_grad, layer, inputs, **options).tree():
 
         def loss_after(move, weight=weight):
+            if name == "SpectralNormalization" and training:  # As for a tape, it is the assigned kernel that moves.
+                plain(xs)
+                weight.assign_add(move)
+                return loss(layer(tf.constant(xs[0]), training=False))
             weight.assign_add(move)
             return loss(plain(xs))
 
