@@ -23,6 +23,7 @@ class Vectorised(TorchFunctionMode):
 
     level: int
     size: int
+    _error: Exception | None = None
 
     def run(self, fn: Callable[[Arrays], Any], batch: Arrays) -> Any:
         def one(*row: Any) -> Any:
@@ -35,6 +36,8 @@ class Vectorised(TorchFunctionMode):
             settings.quiet_vmap()
             private.refuse_saved_tensor_hooks("checkpointing would run layers again after vmap has ended")
             results = torch.func.vmap(one, randomness="different")(*batch)
+        if self._error:  # The model has caught it and gone another way, which a plain call may not.
+            raise self._error
         self.layout.check()
         return results
 
@@ -42,6 +45,13 @@ class Vectorised(TorchFunctionMode):
         return self.apply(func, args, kwargs or {})
 
     def apply(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        try:
+            return self._apply(func, args, kwargs)
+        except (Defeated, RuntimeError) as error:
+            self._error = error
+            raise
+
+    def _apply(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         if func in _READS and self.is_batched(args[0]):
             values = self.whole(args[0])
             changes = (values[1:] != values[:-1]).flatten()

@@ -104,6 +104,7 @@ QUESTIONS = {
     "hook": reversed_if_recorded,
     "requires_grad": lambda z: z * (1 + z.requires_grad),
     "is_leaf": lambda z: z * (1 + z.is_leaf),
+    "caught": lambda z: z * caught(z.detach()[0]),
     "grad_fn": lambda z: z * (1 + (z.grad_fn is None)),
 }
 
