@@ -110,7 +110,8 @@ class GraphPullback(Pullback):
         if variables and escapes(self.outputs, variables, self._targets, self._since):
             raise UnsupportedError(
                 "Every use of a parameter must count, but a custom Function or TorchScript got one through a "
-                "closure, which torch cannot follow here. Read it from the model or from Functional's params."
+                "closure, or the model wrote to one between two uses, which torch cannot follow here. Read it from "
+                "the model or from Functional's params, and write to it before its first use."
             )
 
     def _watch(self, tensor: Any) -> Any:

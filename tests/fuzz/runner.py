@@ -123,7 +123,9 @@ class Run:
     def _may_refuse(self, call):
         if call.options.get("method") in ("factored", "vmap"):
             return self.case.has(Trait.LOOPS)
-        return (call.op is ug.hvp or call.options.get("mode") == "forward") and self.case.has(Trait.FIRST_ORDER)
+        writes_between_uses = self.case.has(Trait.WRITES) and self.case.pairs == "twice"
+        second_order = call.op is ug.hvp or call.options.get("mode") == "forward"
+        return second_order and (self.case.has(Trait.FIRST_ORDER) or writes_between_uses)
 
     def _check_result(self, call, result, batch):
         subject = self.subject

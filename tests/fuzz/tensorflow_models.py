@@ -250,7 +250,7 @@ def branch(d, on):
     return Layer(function, left=(d, d), right=(d, d))
 
 
-@block(how=("while_loop", "scan", "function"))
+@block(how=("while_loop", "function"))
 def control_flow(d, how):
     def function(m, h, ids):
         def step(h):
@@ -258,17 +258,18 @@ def control_flow(d, how):
 
         if how == "while_loop":
             return tf.while_loop(lambda i, h: i < 2, lambda i, h: (i + 1, step(h)), (0, h))[1]
-        if how == "scan":
-            return tf.transpose(tf.scan(lambda state, x: step(state + x), tf.transpose(h, (1, 0, 2))), (1, 0, 2))
         return traced(h, tf.convert_to_tensor(m.w))
 
     traced = tf.function(lambda h, w: tf.tanh(h @ w), autograph=False)
     return Layer(function, w=(d, d))
 
 
-@block(Trait.LOOPS, how=("numpy", "int", "numpy_function"))
-def through_python(d, how):
+@block(Trait.LOOPS, how=("numpy", "int", "numpy_function", "scan"))
+def unvectorised(d, how):
     def function(m, h, ids):
+        if how == "scan":
+            steps = tf.scan(lambda state, x: tf.tanh(m.fc(state + x)), tf.transpose(m.fc(h), (1, 0, 2)))
+            return tf.transpose(steps, (1, 0, 2))
         sums = tf.reduce_sum(ids, 1)
         if how == "int":
             return m.fc(h) / int(tf.reduce_max(sums))
