@@ -19,9 +19,11 @@ _METHODS = {
     *_VIEWS - {aten._unsafe_view.default},
     *(getattr(aten, name).Tensor for name in ("add", "sub", "mul", "div")),
     *(getattr(aten, name).default for name in ("mm", "bmm", "addmm", "relu", "tanh", "sqrt", "neg", "abs", "reshape")),
+    *(getattr(aten, name).default for name in ("clone", "clamp", "reciprocal")),
     aten.sum.dim_IntList,
     aten.pow.Tensor_Scalar,
 }
+_FUNCTIONS = {aten.stack.default: torch.stack, aten.linalg_vector_norm.default: torch.linalg.vector_norm}
 
 
 def simplify(graph: Any) -> None:
@@ -38,6 +40,7 @@ def simplify(graph: Any) -> None:
     for node in graph.nodes:
         if node.target in _METHODS and isinstance(node.args[0], torch.fx.Node) and node.args[1:2] != (None,):
             node.op, node.target = "call_method", node.target.overloadpacket.__name__
+        node.target = _FUNCTIONS.get(node.target, node.target)
 
 
 def _has_effect(node: Any) -> bool:

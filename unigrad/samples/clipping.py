@@ -41,7 +41,7 @@ def clipped_sums(
     with backend.full_precision():
         found, slack = norms.quick(backend, factors)
         slack = slack if max_norm >= _SMALLEST_QUICK_BOUND else -xp.ones_like(slack)
-        weights = 1 / xp.maximum(found * (1 / max(max_norm, _SMALLEST_QUICK_BOUND)), 1.0)
+        weights = 1 / xp.clip(found * (1 / max(max_norm, _SMALLEST_QUICK_BOUND)), min=1.0)
         sums = weighted(factors, [weights] * len(factors))
     return Provisional([*sums, found], slack, redo, factors, redo_traced)
 

@@ -79,7 +79,7 @@ def quick(backend: Backend, factors: Sequence[Factors]) -> tuple[Array, Array]:
     """The norms over these parameters, and their slack, as in a `Provisional`."""
     total, slack = _total_and_slack(backend, [_squares(backend, own) for own in factors], 1.0)
     # Such a total has no slack, but a square root of zero would still make a derivative NaN.
-    return backend.xp.sqrt(backend.xp.maximum(total, _UNDERFLOW[backend.dtype(total)])), slack
+    return backend.xp.sqrt(backend.xp.clip(total, min=_UNDERFLOW[backend.dtype(total)])), slack
 
 
 class Rescaled(NamedTuple):
