@@ -39,33 +39,38 @@ class Provisional(NamedTuple):
 
 
 class Epilogue:
-    """Settles a compiled function's provisional results after it has run.
+    """A compiled function whose provisional results are settled after it has run.
 
-    The function hands out the operands too. So the slow way is never compiled, and works on the same random draws.
+    It hands out the operands too. So the slow way is never compiled, and works on the same random draws. Where draws
+    come from the arguments, a run can be repeated, and the operands stay inside until they are first needed.
     """
 
-    def __init__(self, backend: Backend) -> None:
-        self._backend, self._packer = backend, nests.Packer(backend)
+    def __init__(self, backend: Backend, fn: Callable[[Arrays, Arrays, list[Provisional]], Arrays]) -> None:
+        self._backend, self._fn, self._packer = backend, fn, nests.Packer(backend)
+        self._with_operands = not backend.immutable
+        self._compiled: Stage | None = None
         self._redo: Callable[[Any], Arrays] | None = None
 
-    def outputs(self, outputs: Arrays, provisional: list[Provisional]) -> Arrays:
-        """For the trace: all that the function is to return, given its own outputs."""
+    def _stage(self, arrays: Arrays, variables: Arrays) -> Arrays:
+        provisional: list[Provisional] = []
+        outputs = self._fn(arrays, variables, provisional)
         if not provisional or provisional[0].slack is None:
             return outputs
         ((results, slack, self._redo, operands, _),) = provisional
         places = {id(result): place for place, result in enumerate(results)}
         self._places = [places.get(id(output)) for output in outputs]
-        return [*outputs, slack, *self._packer.pack(operands)]
+        return [*outputs, slack, *(self._packer.pack(operands) if self._with_operands else ())]
 
-    def after(self, compiled: Stage) -> Stage:
-        def run(arrays: Arrays, variables: Arrays) -> Arrays:
-            outputs = compiled(arrays, variables)
-            if self._redo is None:
-                return outputs
-            count = len(self._places)
-            if _holds(self._backend, outputs[count]):
-                return outputs[:count]
-            right = self._redo(self._packer.unpack(outputs[count + 1 :]))
-            return [own if place is None else right[place] for own, place in zip(outputs, self._places, strict=False)]
-
-        return run
+    def __call__(self, arrays: Arrays, variables: Arrays) -> Arrays:
+        self._compiled = self._compiled or self._backend.compile(self._stage, arrays, variables)
+        outputs = self._compiled(arrays, variables)
+        if self._redo is None:
+            return outputs
+        count = len(self._places)
+        if _holds(self._backend, outputs[count]):
+            return outputs[:count]
+        if not self._with_operands:
+            self._compiled, self._with_operands = None, True
+            return self(arrays, variables)
+        right = self._redo(self._packer.unpack(outputs[count + 1 :]))
+        return [own if place is None else right[place] for own, place in zip(outputs, self._places, strict=False)]

@@ -55,7 +55,8 @@ def test_a_step_settles_a_doubtful_sample_without_running_the_model(backend):
     step = ug.prepare(ug.clipped_grad, ug.Functional(model, t.array(np.ones((16, 16)))), max_norm=1.0)
     pair = np.ones((1, 2, 16))
     step(t.array(pair))
-    runs.clear()
-    pair[0, 1], pair[0, 0, 0] = -1, 1 + 2.0**-20  # The gradient is one row of 2^-20.
-    t.match(step(t.array(pair)).sample_norms, np.array([4 * 2.0**-20]))
+    for gap in (2.0**-20, 2.0**-19):  # The first such batch may bring a trace.
+        runs.clear()
+        pair[0, 1], pair[0, 0, 0] = -1, 1 + gap  # The gradient is one row of `gap`.
+        t.match(step(t.array(pair)).sample_norms, np.array([4 * gap]))
     assert not runs

@@ -98,15 +98,13 @@ class Prepared:
             return fn(point)
 
         packer, fixed = nests.Packer(backend), nests.replaced(leaves, positions, [None] * len(positions))
-        epilogue = Epilogue(backend)
 
-        def stage(given: Arrays, values: Arrays) -> Arrays:
+        def stage(given: Arrays, values: Arrays, provisional: list[Provisional]) -> Arrays:
             *leaves, sample = nests.replaced(fixed, positions, given)
-            provisional: list[Provisional] = []
-            return epilogue.outputs(packer.pack(fn(Point(leaves, values, sample), provisional)), provisional)
+            return packer.pack(fn(Point(leaves, values, sample), provisional))
 
+        compiled = Epilogue(backend, stage)
         try:
-            compiled = epilogue.after(backend.compile(stage, given, point.arrays))
             results = compiled(given, point.arrays)
         except Exception as error:
             log.debug("running without compiling: %r", error)
