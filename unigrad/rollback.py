@@ -29,6 +29,8 @@ class FirstWrite(BaseException):
 
 
 class _LeftToModules(Preserved):
+    """Where no array can be written to. Modules report what a pass has put in their variables."""
+
     def changed(self) -> dict[int, Array]:
         return {}
 
@@ -151,6 +153,4 @@ def initialise(models: Models, trial: Callable[[Arrays], Written], seen: FirstWr
 def _keeper(models: Models, position: int) -> Any:
     """What lives as long as a slot's origin and takes a weak reference, which an NNX Variable does not."""
     origin = models.slots[position].origin
-    if type(origin).__weakrefoffset__:
-        return origin
-    return next(models._leaves[member.leaf] for member in models.members if position in member.slots)
+    return origin if type(origin).__weakrefoffset__ else models.owner(position)

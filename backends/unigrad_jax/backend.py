@@ -17,7 +17,6 @@ from unigrad.contract.backend import (
     Differentiable,
     Gradients,
     OneSample,
-    Preserved,
     Pullback,
     Stage,
 )
@@ -27,16 +26,6 @@ from unigrad_jax import autograd, closures, compiling, kernels, namespace, nests
 
 # The collections of a Linen variables dict that Flax's own layers keep state in.
 _LINEN_STATE = frozenset({"batch_stats", "cache", "intermediates", "perturbations"})
-
-
-class _Unwritable(Preserved):
-    """No array can be written to. An NNX module reports what a pass has put in its Variables."""
-
-    def changed(self) -> dict[int, Array]:
-        return {}
-
-    def restore(self) -> None:
-        pass
 
 
 class JaxBackend(Backend):
@@ -121,9 +110,6 @@ class JaxBackend(Backend):
         from unigrad_jax.models.linen import LinenLayers
 
         return LinenLayers(function)
-
-    def preserve(self, weights: Arrays, graph: bool) -> Preserved:
-        return _Unwritable()
 
     def is_frozen(self, array: Array, name: str) -> bool:
         return not _LINEN_STATE.isdisjoint(name.split(".")[:-1]) and "flax" in sys.modules

@@ -137,6 +137,10 @@ class Models:
                 layers |= {dotted(member.name, name): layer for name, layer in member.module.layers().items()}
         return layers
 
+    def owner(self, position: int) -> Any:
+        """The model in the nest that holds this slot."""
+        return next(self._leaves[member.leaf] for member in self.members if position in member.slots)
+
     def modes(self) -> Hashable:
         return tuple(module.modes() for module in self.modules)
 

@@ -21,6 +21,7 @@ from unigrad.conformance.nets import Net, Scope, Weights
 from .equinox_models import equinox_model
 from .flax_models import JittedNNXModel, NNXModel, linen_model
 from .ops import OPS
+from .pitfalls import EXTRAS
 
 
 def _nest_model(net: Net, weights: Weights, array: Any) -> Any:
@@ -54,6 +55,7 @@ class JaxKit(Kit):
     dtypes = ("float16", "bfloat16", "complex64")
     transforms: ClassVar = {"jit": jax.jit, "vmap": jax.vmap, "scan": _in_scan}
     differentiators: ClassVar = {"grad": _grad, "jit_grad": lambda function: jax.jit(_grad(function))}
+    extras = EXTRAS
     hosts_keras = True
     quick_stride = 4
     prepared_is_quicker = True

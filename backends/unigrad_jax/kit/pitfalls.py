@@ -6,6 +6,7 @@ import copy
 from functools import partial
 from typing import Any
 
+import jax
 import numpy as np
 from flax import nnx
 
@@ -45,7 +46,15 @@ def _target_network(make: Function, t: Trial) -> None:
     t.expect({"w": (X * X).sum(0) + 1}, ug.hvp, model, x, loss=loss, params="*", vector=t.array([1, 1]))
 
 
+def _bound_under_tf32(t: Trial) -> None:
+    """TF32 would take the first of these numbers for 1."""
+    x = t.array(np.repeat([1 + 2.0**-12, -0.5], 4 * 256).reshape(1, 8, 256))
+    model = ug.Functional(lambda w, x: x @ w, t.array(np.ones((256, 256))))
+    with jax.default_matmul_precision("tensorfloat32"):
+        t.match(t.bind(ug.clipped_grad, model, max_norm=1.0)(x).sample_norms, np.array([256 * (2 + 2.0**-10)]))
+
+
 EXTRAS: dict[str, Function] = {
     f"target_network_by_{name}": partial(_target_network, make)
     for name, make in {"clone": nnx.clone, "deepcopy": copy.deepcopy, "update": _updated}.items()
-}
+} | {"bound_under_tf32": _bound_under_tf32}
