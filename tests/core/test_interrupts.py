@@ -1,17 +1,15 @@
 """Ctrl-C at any line, a fork during a call, and other threads' random numbers."""
 
-import gc
 import multiprocessing
-import sys
 import threading
 import warnings
 from functools import partial
 
-import numpy as np
 import pytest
 import torch
 
 import unigrad as ug
+from tests.interrupts import check_unchanged, evenly
 from unigrad import cleanup
 from unigrad.call import is_nested
 from unigrad.conformance import load_kit
@@ -29,29 +27,6 @@ CALLS = {
 }
 
 
-def interrupted(call, line):
-    """Runs the call with Ctrl-C at that line of unigrad's or contextlib's. Returns the lines run, and the error."""
-    count = 0
-
-    def trace(frame, event, argument):
-        nonlocal count
-        if not frame.f_globals.get("__name__", "").startswith(("unigrad", "contextlib")):
-            return None
-        count += event == "line"
-        if count == line:
-            raise KeyboardInterrupt
-        return trace
-
-    sys.settrace(trace)
-    try:
-        call()
-    except KeyboardInterrupt as error:
-        return count, error
-    finally:
-        sys.settrace(None)
-    return count, None
-
-
 def process_state():
     attention = torch.backends.cuda.flash_sdp_enabled(), torch.backends.cuda.mem_efficient_sdp_enabled()
     patched = torch.group_norm, torch.manual_seed, "apply" in vars(torch.utils.checkpoint.CheckpointFunction)
@@ -64,15 +39,8 @@ def check_interrupts(backend, name, tries):
     t = Trial(kit(kit.flavours[0]))
     s = t.build(NORMALISED)
     call = partial(CALLS[name], s)
-    call()
-    lines, before = interrupted(call, -1)[0], process_state()
-    for line in np.unique(np.linspace(1, lines, tries).astype(int)):
-        with t.unchanged(s.model, s.x):
-            error = interrupted(call, line)[1]  # Its traceback keeps every frame alive, as a notebook does.
-            assert process_state() == before, line
-        with t.unchanged(s.model, s.x):
-            del error
-            gc.collect(0)
+    before = t.kit.state(s.model)
+    check_unchanged(call, lambda: (process_state(), t.changes(before, s.model)), evenly(tries))
     other = threading.Thread(target=call, daemon=True)
     other.start()
     other.join(60)

@@ -1,15 +1,16 @@
 """No row is lost in silence, and the folders of earlier releases stay usable."""
 
+import functools
 import os
 import shutil
 import stat
-import sys
 from pathlib import Path
 
 import numpy as np
 import pytest
 
 import unigrad as ug
+from tests.interrupts import interrupted
 
 from .models import NORMS, X, assert_close, batches, with_dropout
 from .test_identity import cross_entropy
@@ -83,28 +84,14 @@ def test_rows_reach_the_disk_before_their_record(tmp_path, monkeypatch):
 
 @pytest.mark.parametrize("stride", [23, pytest.param(1, marks=pytest.mark.slow)])
 def test_after_an_interrupt_at_any_line_the_same_call_finishes(stride, tmp_path):
-    def trace(frame, event, argument):
-        nonlocal lines
-        if f"unigrad{os.sep}datasets" not in frame.f_code.co_filename:
-            return None
-        lines -= event == "line"
-        if lines < 0:
-            raise KeyboardInterrupt
-        return trace
-
     kept = []  # As a notebook keeps the last traceback, with all that its frames hold.
     for place in range(0, 10**6, stride):
-        lines, out = place, tmp_path / str(place)
-        sys.settrace(trace)
-        try:
-            run(out)
-        except KeyboardInterrupt as error:
-            kept.append(error)
-        finally:
-            sys.settrace(None)
+        out = tmp_path / str(place)
+        error = interrupted(functools.partial(run, out), place, "unigrad.datasets")[1]
         assert_close(run(out), NORMS)
-        if lines >= 0:
+        if error is None:
             break
+        kept.append(error)
     assert kept
 
 

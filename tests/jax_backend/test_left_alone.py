@@ -1,7 +1,5 @@
 """The whole model is seen, and a call leaves it and JAX as they were."""
 
-import gc
-import sys
 from functools import partial
 
 import jax
@@ -12,6 +10,7 @@ from flax import core, nnx, struct
 from numpy.testing import assert_allclose
 
 import unigrad as ug
+from tests.interrupts import check_unchanged, evenly
 from unigrad_jax import private
 
 X = jnp.array([[1.0, 2], [3, -1], [0.5, 4]])
@@ -123,27 +122,5 @@ def state(model):
     ("call", "tries"), [("param_grad", 25), *(pytest.param(call, 600, marks=pytest.mark.slow) for call in INTERRUPTED)]
 )
 def test_an_interrupt_leaves_everything_as_it_was(call, tries):
-    def trace(frame, event, argument):
-        nonlocal lines
-        lines -= event == "line"
-        if lines < 0:
-            raise KeyboardInterrupt
-        return trace if "unigrad" in frame.f_code.co_filename or "contextlib" in frame.f_code.co_filename else None
-
-    def run():
-        sys.settrace(trace)
-        try:
-            INTERRUPTED[call](model, X)
-        except KeyboardInterrupt:
-            assert state(model) == before  # While the traceback keeps the frames, and below once they are gone.
-        finally:
-            sys.settrace(None)
-        gc.collect(0)
-        assert state(model) == before
-
     model = nnx.Sequential(nnx.Linear(2, 2, rngs=nnx.Rngs(0)), nnx.Dropout(0.5, rngs=nnx.Rngs(0)))
-    INTERRUPTED[call](model, X)
-    before, lines = state(model), 10**9
-    run()
-    for lines in np.linspace(0, 10**9 - lines, tries).astype(int).tolist():  # noqa: B007, B020
-        run()
+    check_unchanged(lambda: INTERRUPTED[call](model, X), lambda: state(model), evenly(tries))

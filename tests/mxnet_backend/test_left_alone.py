@@ -2,7 +2,6 @@
 
 import os
 import pickle
-import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
@@ -12,6 +11,7 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 import unigrad as ug
+from tests.interrupts import OURS, check_unchanged, evenly
 from unigrad_mxnet.runtime import writes
 from unigrad_mxnet.runtime.session import session
 
@@ -249,26 +249,5 @@ INTERRUPTED = {
 @pytest.mark.parametrize("tries", [25, pytest.param(1500, marks=pytest.mark.slow)])
 @pytest.mark.parametrize("call", INTERRUPTED)
 def test_an_interrupt_at_any_line_leaves_everything_as_it_was(call, tries):
-    def trace(frame, event, argument):
-        nonlocal lines
-        lines -= event == "line"
-        if lines < 0:
-            raise KeyboardInterrupt
-        return None if frame.f_code.co_name == "__del__" else trace
-
-    def run():
-        sys.settrace(trace)
-        try:
-            INTERRUPTED[call](net, X)
-        except KeyboardInterrupt:
-            assert state(net) == before  # While the traceback keeps the frames, and below once they are gone.
-        finally:
-            sys.settrace(None)
-        assert state(net) == before
-
     net = network()
-    INTERRUPTED[call](net, X)
-    before, lines = state(net), 10**9
-    run()
-    for lines in np.linspace(0, 10**9 - lines, tries).astype(int).tolist():  # noqa: B007, B020
-        run()
+    check_unchanged(lambda: INTERRUPTED[call](net, X), lambda: state(net), evenly(tries), (*OURS, "mxnet"))

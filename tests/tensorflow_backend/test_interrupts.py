@@ -1,8 +1,7 @@
 """Ctrl-C at any line, and a fork during a call, for each kind of model."""
 
-import gc
+import functools
 import multiprocessing
-import sys
 import threading
 import warnings
 
@@ -15,6 +14,7 @@ from keras.src.backend.common import global_state
 from tensorflow.python.eager import context, record
 
 import unigrad as ug
+from tests.interrupts import check_unchanged
 from unigrad_tensorflow import patches
 
 X = np.float32([[1, 2], [3, 5]])
@@ -66,41 +66,19 @@ def state(model):
     )
 
 
-def run(call, stop=None):
-    """Raises Ctrl-C at one place. Returns the places: each line of the backend's, with the first visits to it."""
+def some_visits(lines):
+    """The first two visits to each line, and the last."""
     visits = {}
-
-    def trace(frame, event, argument):
-        if not frame.f_globals.get("__name__", "").startswith("unigrad_tensorflow"):
-            return None
-        if event == "line":
-            line = frame.f_code.co_filename, frame.f_lineno
-            visits[line] = visits.get(line, 0) + 1
-            if (line, visits[line]) == stop:
-                raise KeyboardInterrupt
-        return trace
-
-    sys.settrace(trace)
-    try:
-        call()
-    except KeyboardInterrupt as error:
-        return error
-    finally:
-        sys.settrace(None)
-    return [(line, visit) for line, count in visits.items() for visit in sorted({1, min(2, count), count})]
+    for index, line in enumerate(lines):
+        visits.setdefault(line, []).append(index)
+    return [index for own in visits.values() for index in sorted({*own[:2], own[-1]})]
 
 
 def check_interrupts(kind, name, stride):
     model = MODELS[kind]()
     expected = ug.param_grad(model, X).flatten()
-    CALLS[name](model)
-    places, before = run(lambda: CALLS[name](model)), state(model)
-    for place in places[::stride]:
-        error = run(lambda: CALLS[name](model), place)  # Its traceback keeps every frame alive, as a notebook does.
-        assert state(model) == before, place
-        del error
-        gc.collect(0)
-        assert state(model) == before, place
+    call = functools.partial(CALLS[name], model)
+    check_unchanged(call, lambda: state(model), lambda lines: some_visits(lines)[::stride], "unigrad_tensorflow")
     results = []
     other = threading.Thread(target=lambda: results.append(ug.param_grad(model, X).flatten()), daemon=True)
     other.start()
