@@ -5,7 +5,6 @@ through the tracer, which refuses it. The graph therefore holds for any values.
 """
 
 import operator
-import weakref
 from collections.abc import Callable
 from contextvars import ContextVar
 from typing import Any, NoReturn
@@ -57,7 +56,7 @@ class Tracer(private.DispatchMode):
         self._attributes: dict[str, Any] = {}
         self._nodes: dict[int, Any] = {}  # Of traced tensors, by id.
         self._plain: dict[int, tuple[Any, Any]] = {}  # The others are held too, so that no id is used again.
-        self._constants: weakref.WeakSet[Any] = weakref.WeakSet()  # Storages that are the same in every run.
+        self._constants: set[Any] = set()  # Storages that are the same in every run.
         self._variables = set(map(private.storage_id, variables)) - {None}
         self._refusal: str | None = None
         self._devices = {torch.device("cpu"), *(x.device for x in (*arrays, *variables) if not x.is_meta)}
