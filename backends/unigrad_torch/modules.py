@@ -10,7 +10,7 @@ from torch import nn
 
 from unigrad import cleanup, errors
 from unigrad.contract.module import Module, Run, Running, Slot
-from unigrad_torch import compiling, private
+from unigrad_torch import compiling, private, weights
 from unigrad_torch.namespace import DTYPE_NAMES
 
 _PARALLEL = (nn.DataParallel, nn.parallel.DistributedDataParallel)
@@ -44,6 +44,8 @@ class TorchModule(Module):
                     frozen = not tensor.requires_grad and isinstance(tensor, nn.Parameter)
                     self.slots.append(Slot(path + key, "state" if fixed else "frozen" if frozen else "weight", tensor))
                     self._places.append((module, holder, key))
+                    if isinstance(module, nn.RNNBase):
+                        weights.never_share(tensor)
         for key, child in private.own_children(module).items():
             if child is not None and child not in above:
                 self._walk(f"{path}{key}.", _unwrapped(child), (*above, module))

@@ -13,8 +13,14 @@ from unigrad_torch import private
 # Weights that cannot be copied on write are copied at once up to this many bytes. Beyond, each operator is watched.
 _SMALL = 1 << 22
 _preserved: set[int | None] = set()  # Storages, which a nested call leaves to the one around it.
-# Storages that a write has moved for good, each with its old memory, to which a raw pointer may remain.
-_moved: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
+# Storages that are not shared lazily. One that a write has moved holds its old memory, as a raw pointer may remain.
+_unshared: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
+
+
+def never_share(tensor: Any) -> None:
+    """For a weight that kernels ask to write to, though they only read it."""
+    if _is_plain(tensor):
+        _unshared.setdefault(tensor.untyped_storage())
 
 
 class _Weight:
@@ -22,7 +28,7 @@ class _Weight:
         self.tensor, self.data, self.lazy = tensor, tensor.data, False
         self.copy: Any = None
         storage = tensor.untyped_storage()
-        if storage.resizable() and not (_moved and storage in _moved):  # Otherwise NumPy or a file has a share in it.
+        if storage.resizable() and storage not in _unshared:  # Memory that is NumPy's or a file's is not resizable.
             try:
                 self.copy, self.lazy = private.lazy_clone(self.data), True
             except RuntimeError:
@@ -45,7 +51,7 @@ class _Weight:
         if self.lazy and not private.shares_lazily(self.data):
             storage = self.data.untyped_storage()
             if not (storage.resizable() and private.swap_memory(storage, self.copy.untyped_storage())):
-                _moved[storage] = self.copy
+                _unshared[storage] = self.copy
 
 
 class PreservedWeights(Preserved):
