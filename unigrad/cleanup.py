@@ -5,13 +5,15 @@
 run. What a block fails to undo is thus undone by the block around it.
 """
 
+import contextlib
 import functools
 import os
+import sys
 import threading
+import traceback
 import weakref
 from collections import defaultdict
 from collections.abc import Callable
-from contextlib import AbstractContextManager, ExitStack
 from types import ModuleType
 from typing import Any, ParamSpec, TypeVar
 
@@ -28,9 +30,9 @@ def later(undo: Callable[..., object], /, *args: Any, **kwargs: Any) -> None:
     _pending[threading.get_ident()].append(functools.partial(undo, *args, **kwargs))
 
 
-def enter(context: AbstractContextManager[T]) -> T:
+def enter(context: contextlib.AbstractContextManager[T]) -> T:
     """Stay in a context until the block ends."""
-    stack = ExitStack()
+    stack = contextlib.ExitStack()
     later(stack.close)
     entered = stack.enter_context(context)
     later(stack.close)  # Ahead of whatever the context has noted itself.
@@ -95,7 +97,17 @@ def protected(function: Callable[P, T]) -> Callable[P, T]:
     return call
 
 
+def _close_abandoned(interrupt: BaseException) -> None:
+    """An interrupt inside `contextlib` leaves a generator open, which would reset its state when it is collected."""
+    for frame, _ in traceback.walk_tb(interrupt.__traceback__):
+        if frame.f_globals is vars(contextlib) and (generator := getattr(frame.f_locals.get("self"), "gen", None)):
+            with contextlib.suppress(Exception):  # It may find its framework's scopes closed already.
+                generator.close()
+
+
 def _unwind(pending: list[Callable[[], object]], depth: int) -> None:
+    if isinstance(error := sys.exception(), KeyboardInterrupt):
+        _close_abandoned(error)
     while (last := len(pending) - 1) >= depth:
         undo = pending[last]
         try:
