@@ -80,11 +80,12 @@ class Compiled:
 def _trace(fn: Stage, arrays: Arrays, variables: Arrays) -> tuple[Any, Arrays]:
     tracer = tracing.Tracer([x.detach().contiguous() for x in arrays], variables)
     with cleanup.Block():
+        cleanup.later(tracer.release)
         cleanup.later(tracing.current.set, None)
         tracing.current.set(tracer)
         # A stream that is seeded with the state that it already has would pass for one that was left alone.
         repairs.replace(torch, "manual_seed", lambda *_, **__: tracer.refuse("the model seeds the random stream"))
         with tracer, _Watching(tracer) as mode:
             results = fn(tracer.arrays, variables)
-    mode.layout.check()
-    return tracer.finish(results)
+        mode.layout.check()
+        return tracer.finish(results)

@@ -167,13 +167,14 @@ class TorchModule(Module):
                 private.hook_forward(module, refuse() if scripted else refuse, before=True)
 
     def _forget_tensors(self) -> None:
-        """A tensor that a pass left in an attribute, for the loss to read, belongs to a transform that has ended."""
-        for (_, module), before in zip(self._layers, self._stale, strict=False):
-            now = vars(module)
-            for key in [key for key, value in now.items() if value is not before.get(key) and torch.is_tensor(value)]:
-                if key in before:
-                    now[key] = before[key]
-                else:
+        """A tensor that a pass left in an attribute, for the loss to read, belongs to a transform that has ended.
+
+        The layer's other attributes go back too, since one may say that the tensor is there.
+        """
+        for now, before in zip(self.attributes() if self._stale else (), self._stale, strict=True):
+            if any(value is not before.get(key) and torch.is_tensor(value) for key, value in now.items()):
+                now.update(before)
+                for key in now.keys() - before.keys():
                     del now[key]
         self._stale = []
 

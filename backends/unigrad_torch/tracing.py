@@ -4,7 +4,9 @@ That code gets tensors without memory. So a value can reach Python, or a kernel 
 through the tracer, which refuses it. The graph therefore holds for any values.
 """
 
+import contextlib
 import operator
+import weakref
 from collections.abc import Callable
 from contextvars import ContextVar
 from typing import Any, NoReturn
@@ -31,7 +33,7 @@ class Traced(private.Shell):
 
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        """For one that outlives its trace, in a cache of the model's."""
+        """For one that outlives its trace in a graph that the model keeps."""
         args, kwargs = substituted((args, kwargs or {}), _value)
         return func(*args, **kwargs)
 
@@ -55,6 +57,7 @@ class Tracer(private.DispatchMode):
         self._graph = torch.fx.Graph()
         self._attributes: dict[str, Any] = {}
         self._nodes: dict[int, Any] = {}  # Of traced tensors, by id.
+        self._made: list[weakref.ref[Any]] = []
         self._plain: dict[int, tuple[Any, Any]] = {}  # The others are held too, so that no id is used again.
         self._constants: set[Any] = set()  # Storages that are the same in every run.
         self._variables = set(map(private.storage_id, variables)) - {None}
@@ -133,7 +136,16 @@ class Tracer(private.DispatchMode):
         return tensor
 
     def _traced(self, value: Any, node: Any) -> Any:
-        return self._note(Traced(value) if value.layout is torch.strided else value, node)
+        if value.layout is torch.strided:
+            self._made.append(weakref.ref(value := Traced(value)))
+        return self._note(value, node)
+
+    def release(self) -> None:
+        """Turn what the model has kept, as in a cache, into plain tensors."""
+        while self._made:
+            if (tensor := self._made.pop()()) is not None and not tensor.requires_grad:
+                with contextlib.suppress(RuntimeError):  # A graph holds it too.
+                    torch.utils.swap_tensors(tensor, tensor.value.detach())
 
     def _note(self, tensor: Any, node: Any) -> Any:
         value = _value(tensor)

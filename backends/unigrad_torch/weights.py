@@ -25,7 +25,7 @@ def never_share(tensor: Any) -> None:
 
 class _Weight:
     def __init__(self, tensor: Any) -> None:
-        self.tensor, self.data, self.lazy = tensor, tensor.data, False
+        self.tensor, self.data, self.lazy, self.was_changed = tensor, tensor.data, False, False
         self.copy: Any = None
         storage = tensor.untyped_storage()
         if storage.resizable() and storage not in _unshared:  # Memory that is NumPy's or a file's is not resizable.
@@ -79,26 +79,22 @@ class PreservedWeights(Preserved):
             return {i: w.tensor.data.clone() for i, w in self._weights.items() if w.is_rebound() or w.is_written()}
 
     def restore(self) -> None:
-        self._restore(False)
-
-    def _restore(self, last: bool) -> None:
         with private.no_function_modes(), private.no_dispatch_modes(), private.no_transforms():
             for weight in self._weights.values():
-                rebound, written = weight.is_rebound(), weight.is_written()
-                if rebound:
-                    weight.tensor.data = weight.data
-                if written:
+                if weight.is_rebound():
+                    weight.was_changed, weight.tensor.data = True, weight.data
+                if weight.is_written():
+                    weight.was_changed = True
                     weight.data.copy_(weight.copy)
-                if (rebound or written) and last and self._graph:
-                    # A later backward pass that needs what the pass saw then raises.
-                    torch.autograd.graph.increment_version(weight.tensor)
 
     def _release(self, storages: list[int | None]) -> None:
-        self._restore(True)
+        self.restore()
         _preserved.difference_update(storages)
         with private.no_function_modes():
             for weight in self._weights.values():
                 weight.move_back()
+                if weight.was_changed and self._graph:  # A later backward pass that needs what a pass saw then raises.
+                    torch.autograd.graph.increment_version(weight.tensor)
             for weight in self._weights.values():
                 weight.copy, weight.lazy = None, False
             for weight in self._weights.values():

@@ -182,3 +182,30 @@ def test_a_users_patches_and_warning_settings_survive(monkeypatch):
         assert ug.per_sample_grad(model, torch.zeros(2, 3)).method == "factored"
         with pytest.raises(UserWarning, match="performance drop"):
             torch.vmap(unbatched)(torch.zeros(2, 3))
+
+
+class Rotary(nn.Linear):
+    """Keeps a table, and beside it the length that the table is for."""
+
+    def __init__(self, as_buffer):
+        super().__init__(1, 1)
+        self.length = 0
+        self.register_buffer("table", None) if as_buffer else setattr(self, "table", None)
+
+    def forward(self, x):
+        if self.length != x.shape[1]:
+            self.length, self.table = x.shape[1], torch.arange(x.shape[1])[:, None].cos()
+        return super().forward(x) * self.table
+
+
+@pytest.mark.parametrize("as_buffer", [False, True])
+@pytest.mark.parametrize("op", [ug.param_grad, ug.per_sample_grad])
+@pytest.mark.parametrize("prepared", [False, True])
+def test_a_cached_table_and_its_length_stay_together(as_buffer, op, prepared):
+    model = Rotary(as_buffer)
+    call = ug.prepare(op, model) if prepared else lambda x: op(model, x)
+    for length in (2, 3, 3, 4, 2):
+        x, table = torch.ones(1, length, 1), torch.arange(length).cos()
+        torch.testing.assert_close(call(x)["bias"].sum(), table.sum())
+        twin = copy.deepcopy(model)
+        torch.testing.assert_close(twin(x).flatten(), table * (model.weight + model.bias).flatten())
