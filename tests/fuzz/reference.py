@@ -128,8 +128,10 @@ class Reference:
         lost, tangent_error = self.twins.second_order_error(self.point, size, ahead.cotangent, vector)
         loss = LOSSES[self.twins.case.loss]
         cotangent = loss.formula(ahead.output + tangent_error, self._targets(0, size))[1] - ahead.cotangent
-        if loss.saturates:  # Its curvature keeps one rounding of `p`, however small it is.
-            cotangent += np.finfo("float32").eps * (ahead.output - behind.output) / (2 * STEP * size)
+        if loss.saturates:  # Its curvature keeps the error of `p`, however small that is: a rounding, or the kernel's.
+            own = self.gradient(0, size)
+            kernel = size * np.abs(own.cotangent - loss.formula(own.output, self._targets(0, size))[1])
+            cotangent += (np.finfo("float32").eps + kernel) * (ahead.output - behind.output) / (2 * STEP * size)
         pulled = self.vjp(0, size)[1](cotangent)
         return {key: own + lost[key] + pulled[key] for key, own in product.items()}
 
