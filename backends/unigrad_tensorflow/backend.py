@@ -126,7 +126,7 @@ class TensorFlowBackend(Backend):
         return tf.executing_eagerly() and samples < graphs.SAMPLES_WORTH_A_TRACE
 
     def vmap(self, fn: Callable[[Arrays], Arrays], batch: Arrays) -> Arrays:
-        return graphs.vectorise(fn, batch)
+        return graphs.vectorise(fn, batch, differentiated=True)
 
     def tap(
         self,

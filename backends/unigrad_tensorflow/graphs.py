@@ -113,11 +113,12 @@ def unfused(product: Any) -> Any:
     return tf.where(tf.math.is_nan(product), tf.constant(math.nan, product.dtype), product)
 
 
-def vectorise(fn: Callable[[Arrays], Arrays], batch: Arrays) -> Arrays:
+def vectorise(fn: Callable[[Arrays], Arrays], batch: Arrays, differentiated: bool = False) -> Arrays:
     """`fn` on each row. It is built in a graph of our own, so that a failure leaves nothing in the user's."""
+    differentiated = differentiated or private.recording()
     if not tf.executing_eagerly() and not is_foreign():
-        return _map(fn, batch)
-    function = trace(lambda: _map(fn, batch))
+        return _map(fn, batch, differentiated)
+    function = trace(lambda: _map(fn, batch, differentiated))
     if tf.executing_eagerly() and any(_has_fixed_seed(node) for node in private.inner_nodes(function.graph)):
         raise Defeated("a random operation in an inner graph would repeat its draws on every call")
     return function()
@@ -127,7 +128,7 @@ def _has_fixed_seed(node: Any) -> bool:
     return bool(RANDOM.fullmatch(node.op)) and "seed" in node.attr and node.attr["seed"].i != 0
 
 
-def _map(fn: Callable[[Arrays], Arrays], batch: Arrays) -> Arrays:
+def _map(fn: Callable[[Arrays], Arrays], batch: Arrays, differentiated: bool) -> Arrays:
     graph = tf.compat.v1.get_default_graph()
 
     @tf.autograph.experimental.do_not_convert
@@ -144,6 +145,8 @@ def _map(fn: Callable[[Arrays], Arrays], batch: Arrays) -> Arrays:
                 graph.unigrad_spoilt = True
         if effects:
             raise Defeated(f"the model has an effect that cannot be vectorised: {effects[0]}")
+        if differentiated and private.has_custom_gradient(added, graph):
+            raise Defeated("a vectorised operation loses its custom gradient")
         return outputs
 
     with cleanup.Block():

@@ -225,6 +225,12 @@ def inner_nodes(graph: Any) -> Iterator[Any]:
         yield from function.cached_definition.node_def
 
 
+def has_custom_gradient(operations: list[Any], graph: Any) -> bool:
+    """Among these operations, or in the graph's inner functions."""
+    nodes = [op.node_def for op in operations if op.type != "Const"]
+    return any("_gradient_op_type" in node.attr for node in (*nodes, *inner_nodes(graph)))
+
+
 def keep_masks(old: Any, new: Any) -> None:
     """A Keras mask travels as a hidden attribute of its tensor, which a replacement lacks."""
     for before, after in zip(tf.nest.flatten(old), tf.nest.flatten(new), strict=False):

@@ -5,6 +5,8 @@ import importlib
 from collections.abc import Callable
 from typing import NamedTuple
 
+import unigrad as ug
+
 CLASSES = 3
 TOKENS = 7  # Token 0 is padding.
 
@@ -88,11 +90,27 @@ class Framework:
         raise NotImplementedError
 
     def second_derivative(self, model, x, ids, training, cotangent, direction):
-        """The derivatives of `vjp`'s gradients times `direction`: in `x`, each parameter and the cotangent.
+        """The derivatives of `vjp`'s gradients times `direction`: in `x`, each parameter and the cotangent, or `None`.
 
-        `None` where the framework has none. Only their rounding errors are used.
+        Only their rounding errors are used, so where a framework lacks many of them, they are unigrad's.
         """
-        return None
+        parameters, ids, direction = self.variables(model)[0], self.array(ids), list(map(self.array, direction))
+
+        def slope(net, x, cotangent):
+            options = {"cotangent": cotangent, "training": training}
+            grads = [ug.input_grad(net, (x, ids), wrt=0, **options), *in_order(net, (x, ids), **options)]
+            return sum(ug.namespace(x).sum(g * own) for g, own in zip(grads, direction, strict=True))
+
+        def in_order(net, inputs, **options):
+            found = {id(p): g for g, p in ug.param_grad(net, inputs, params="*", **options).tree()}
+            return [found[id(p)] for p in parameters]
+
+        outer, inputs = ug.Functional(slope, model), (self.array(x), self.array(cotangent))
+        try:
+            of_x, of_cotangent = ug.input_grad(outer, inputs)
+            return list(map(self.numpy, (of_x, *in_order(outer, inputs), of_cotangent)))
+        except ug.UnsupportedError:
+            return None
 
     def rounded_cotangent(self, case, output, targets):
         """That of the case's native loss in float32, if its kernel is right but rounds more than NumPy does."""

@@ -317,6 +317,9 @@ class Native(Framework):
         output, pullback = jax.vjp(function, x, values)
         return output, pullback(cotangent)
 
+    def second_derivative(self, model, x, ids, training, cotangent, direction):
+        """None, as compiling it would take longer than the rest of a case."""
+
     def vjp(self, model, x, ids, training):
         values = [[variable.get_value() for variable in own] for own in self.variables(model)]
 

@@ -384,26 +384,6 @@ class Native(Framework):
 
         return output.asnumpy(), pull
 
-    def second_derivative(self, model, x, ids, training, cotangent, direction):
-        """MXNet has hardly any, so these are unigrad's. Only the difference between two dtypes is used."""
-        parameters, ids, direction = self.variables(model)[0], self.array(ids), list(map(self.array, direction))
-
-        def slope(net, x, cotangent):
-            options = {"cotangent": cotangent, "training": training}
-            grads = [ug.input_grad(net, (x, ids), wrt=0, **options), *in_order(net, (x, ids), **options)]
-            return sum((g * own).sum() for g, own in zip(grads, direction, strict=True))
-
-        def in_order(net, inputs, **options):
-            found = {id(p): g for g, p in ug.param_grad(net, inputs, params="*", **options).tree()}
-            return [found[id(p)] for p in parameters]
-
-        outer, inputs = ug.Functional(slope, model), (self.array(x), self.array(cotangent))
-        try:
-            of_x, of_cotangent = ug.input_grad(outer, inputs)
-            return list(map(self.numpy, (of_x, *in_order(outer, inputs), of_cotangent)))
-        except ug.UnsupportedError:
-            return None
-
     def rounded_cotangent(self, case, output, targets):
         if case.loss not in ("labels", "soft_labels"):
             return None

@@ -83,7 +83,17 @@ def roll_along_a_negative_axis(t: Trial) -> None:
         t.expect({"params": np.roll(x, 1, -1)}, ug.per_sample_grad, model, t.array(x), method=method)
 
 
+def custom_gradient_once_vectorised(t: Trial) -> None:
+    """The rule passes the gradient straight through `round`. With so many samples, a direct call vectorises."""
+    function, x = tf.grad_pass_through(tf.round), t.array(np.full((80, 1), 1.75))
+    t.expect(np.ones((80, 1, 1)), ug.jacobian, function, x, batched=True)
+    with tf.device(t.kit.device):
+        model = ug.Functional(lambda w, x: w * function(x), tf.Variable([1.0]))
+    t.expect(np.ones((80, 1)), ug.input_grad, lambda x: ug.per_sample_grad(model, x)["params"], x)
+
+
 _CHECKS = (
+    custom_gradient_once_vectorised,
     roll_along_a_negative_axis,
     keras_loss_on_float64,
     masked_bidirectional,
