@@ -1,7 +1,9 @@
-"""Ctrl-C at a chosen line."""
+"""Ctrl-C at a chosen line, and a fork at a chosen point."""
 
 import gc
+import multiprocessing
 import sys
+import threading
 
 import numpy as np
 
@@ -45,3 +47,24 @@ def check_unchanged(call, state, choose, packages=OURS):
         del error
         gc.collect(0)
         assert state() == before, lines[stop]
+
+
+def forked_during(call, child):
+    """The exit code of `child`, forked while another thread runs `call(pause)` and waits in `pause(value)`."""
+    inside, forked = threading.Event(), threading.Event()
+
+    def pause(value):
+        inside.set()
+        forked.wait(60)
+        return value
+
+    thread = threading.Thread(target=call, args=(pause,))
+    thread.start()
+    inside.wait(60)
+    process = multiprocessing.get_context("fork").Process(target=child, daemon=True)
+    process.start()
+    forked.set()
+    thread.join()
+    process.join(30)
+    process.kill()
+    return process.exitcode

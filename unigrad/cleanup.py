@@ -156,9 +156,5 @@ def _end_other_threads_calls() -> None:
         heir.join()
 
 
-def _after_fork(hook: Callable[[], None]) -> None:
-    if hasattr(os, "register_at_fork"):
-        os.register_at_fork(after_in_child=hook)
-
-
-_after_fork(_end_other_threads_calls)
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_end_other_threads_calls)

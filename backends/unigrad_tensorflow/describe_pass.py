@@ -43,7 +43,7 @@ class TensorFlowInspector(Inspector):
         patches = [(owner, name, flow.leaving("NumPy", getattr(owner, name))) for owner, name in exits]
         patches.append((tensor, "__float__", flow.leaving("float()", tensor.__float__)))
         patches.append((tensor, private.EAGER_COPY, _copying(flow, getattr(tensor, private.EAGER_COPY))))
-        with cleanup.Block(), all_patched(patches):
+        with all_patched(patches):
             private.on_each_operation(functools.partial(_note, flow))
             yield
 

@@ -1,6 +1,5 @@
 """Ctrl-C at any line, a fork during a call, and other threads' random numbers."""
 
-import multiprocessing
 import threading
 import warnings
 from functools import partial
@@ -9,7 +8,7 @@ import pytest
 import torch
 
 import unigrad as ug
-from tests.interrupts import check_unchanged, evenly
+from tests.interrupts import check_unchanged, evenly, forked_during
 from unigrad import cleanup
 from unigrad.call import is_nested
 from unigrad.conformance import load_kit
@@ -76,26 +75,12 @@ def test_an_undoing_that_is_interrupted_runs_again_and_so_do_the_others():
 @pytest.mark.filterwarnings("ignore:.*fork")
 def test_a_process_that_is_forked_during_a_call_has_the_model_as_it_was():
     model, x = torch.nn.Sequential(torch.nn.Linear(2, 1), torch.nn.Dropout()), torch.ones(1, 2)
-    inside, forked = threading.Event(), threading.Event()
-
-    def loss(output):
-        inside.set()
-        forked.wait(60)
-        return output
 
     def child():
         assert model.training
         assert ug.param_grad(model, x, training=False)["0.bias"].item() == 1
 
-    thread = threading.Thread(target=lambda: ug.param_grad(model, x, loss=loss, training=False))
-    thread.start()
-    inside.wait(60)
-    process = multiprocessing.get_context("fork").Process(target=child, daemon=True)
-    process.start()
-    forked.set()
-    thread.join()
-    process.join(60)
-    assert process.exitcode == 0
+    assert forked_during(lambda pause: ug.param_grad(model, x, loss=pause, training=False), child) == 0
 
 
 @pytest.mark.parametrize("op", [ug.input_grad, partial(ug.layer_grad, layers="0")])

@@ -1,7 +1,6 @@
 """Ctrl-C at any line, and a fork during a call, for each kind of model."""
 
 import functools
-import multiprocessing
 import threading
 import warnings
 
@@ -14,7 +13,7 @@ from keras.src.backend.common import global_state
 from tensorflow.python.eager import context, record
 
 import unigrad as ug
-from tests.interrupts import check_unchanged
+from tests.interrupts import check_unchanged, forked_during
 from unigrad_tensorflow import patches
 
 X = np.float32([[1, 2], [3, 5]])
@@ -101,27 +100,15 @@ def test_every_interrupt(kind, name):
 @pytest.mark.filterwarnings("ignore:.*fork")
 @pytest.mark.parametrize("kind", ["keras", "module"])
 def test_a_process_that_is_forked_during_a_pass_has_the_model_as_it_was(kind):
-    model, inside, forked = MODELS[kind](), threading.Event(), threading.Event()
+    model = MODELS[kind]()
     ug.input_grad(model, X, training=True)
     before = state(model)
 
-    def waiting(model, x):
-        output = model(x)
-        inside.set()
-        forked.wait(60)
-        return output
+    def call(pause):
+        ug.input_grad(ug.Functional(lambda model, x: pause(model(x)), model), X, training=True)
 
     def child():
         assert state(model) == before
         ug.input_grad(model, X, training=True)
 
-    thread = threading.Thread(target=lambda: ug.input_grad(ug.Functional(waiting, model), X, training=True))
-    thread.start()
-    inside.wait(60)
-    process = multiprocessing.get_context("fork").Process(target=child, daemon=True)
-    process.start()
-    forked.set()
-    thread.join()
-    process.join(30)
-    process.kill()
-    assert process.exitcode == 0
+    assert forked_during(call, child) == 0
